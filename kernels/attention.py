@@ -1,0 +1,73 @@
+"""Absorbed attention over rows, read in place: dense decode, and sparse decode and prefill.
+
+A row's key is its latent and RoPE parts, and its value is the latent. Every call returns the output
+in the query's dtype and a float32 natural log-sum-exp; a query that sees no row gets zeros and -inf.
+No call waits for the device, and launches depend on shapes alone, so one graph serves any lengths.
+"""
+
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from latentserve.kernels.dispatch import implementation, load
+from latentserve.kernels.layout import RowLayout
+from latentserve.kernels.target import Path, Target
+
+HOPPER_KERNELS = ("hopper.many_heads", "hopper.few_heads")
+
+
+def choose(target: Target, layout: RowLayout, dtype: torch.dtype, heads: int, queries: int) -> ModuleType:
+    """The module for `queries` tokens of `heads` heads that read the same rows."""
+    if target.path is Path.HOPPER:
+        for name in HOPPER_KERNELS:
+            if load(name).covers(layout, dtype, heads, queries):
+                return load(name)
+    return implementation(target, "attention")
+
+
+def plan_decode(
+    target: Target, layout: RowLayout, dtype: torch.dtype, heads: int, queries: int, lengths: Tensor
+) -> Any:
+    """Share a step's rows evenly among the multiprocessors. Every layer reuses the plan."""
+    module = choose(target, layout, dtype, heads, queries)
+    return module.plan_decode(target, layout, dtype, heads, queries, lengths)
+
+
+def dense_decode(
+    target: Target,
+    q: Tensor,
+    rows: Tensor,
+    layout: RowLayout,
+    page_table: Tensor,
+    lengths: Tensor,
+    plan: Any,
+    scale: float,
+    *,
+    causal: bool = True,
+    skip: int = 0,
+) -> tuple[Tensor, Tensor]:
+    """Attend to each sequence's rows from `skip` (0 or 1) up to its length.
+
+    q: [batch, queries, heads, latent + rope], strided in all but the last dimension. page_table:
+    int32 [batch, max pages], valid only as far as a length reaches. lengths: int32 [batch], which
+    count the queries' own rows and are 0 for padding. With `causal`, query j stops
+    `queries - 1 - j` rows short. Returns [batch, queries, heads, latent] and [batch, queries, heads].
+    """
+    module = choose(target, layout, q.dtype, q.shape[2], q.shape[1])
+    return module.dense_decode(target, q, rows, layout, page_table, lengths, plan, scale, causal, skip)
+
+
+def sparse_attention(
+    target: Target, q: Tensor, rows: Tensor, layout: RowLayout, slots: Tensor, scale: float
+) -> tuple[Tensor, Tensor]:
+    """Attend to the rows that each token picked, in decode and prefill alike.
+
+    q: [tokens, heads, latent + rope], strided in all but the last dimension. rows: any contiguous
+    uint8 [..., row_bytes]. slots: int32 [tokens, picks]; an entry outside the rows (-1) is a hole.
+    Returns [tokens, heads, latent] and [tokens, heads].
+    """
+    return choose(target, layout, q.dtype, q.shape[1], 1).sparse_attention(
+        target, q, rows, layout, slots, scale
+    )

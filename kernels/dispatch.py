@@ -1,0 +1,17 @@
+"""Finding the module that implements a kernel. Triton is imported only when a GPU needs it."""
+
+from functools import cache
+from importlib import import_module
+from types import ModuleType
+
+from latentserve.kernels.target import Path, Target
+
+
+@cache
+def load(name: str) -> ModuleType:
+    return import_module(f"latentserve.kernels.{name}")
+
+
+def implementation(target: Target, name: str) -> ModuleType:
+    """`twins/<name>.py` on a CPU and `portable/<name>.py` on a GPU. Both have the same functions."""
+    return load(f"twins.{name}" if target.path is Path.TORCH else f"portable.{name}")

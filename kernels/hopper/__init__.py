@@ -1,0 +1,1 @@
+"""Kernels tuned for Hopper (sm_90)."""

@@ -1,0 +1,1 @@
+"""Plain Triton kernels, for every GPU from sm_80 on."""

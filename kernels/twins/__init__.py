@@ -1,0 +1,1 @@
+"""Torch twins: the reference for every kernel, and the CPU path."""

@@ -1,0 +1,1 @@
+"""Pages, scheduling and the step that runs a batch."""

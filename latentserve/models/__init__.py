@@ -1,0 +1,1 @@
+"""Model families: weights in, hidden states and logits out."""

@@ -1,0 +1,71 @@
+"""Settings as frozen dataclasses. The command line makes a flag and a variable of each field."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+KVCacheDtype = Literal["fp8", "fp8_e4m3", "fp8_ds_mla", "fp8_e5m2", "auto"]
+
+
+def flag(default: Any, help: str, *, minimum: float | None = None, secret: bool = False) -> Any:
+    """A field that becomes `--the-name` and `LATENTSERVE_THE_NAME`.
+
+    A secret is never shown in a repr or a log, and reaches child processes by environment.
+    """
+    metadata = {"help": help, "minimum": minimum, "secret": secret}
+    return field(default=default, repr=not secret, metadata=metadata)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServiceSettings:
+    """What every service is told."""
+
+    model: str
+    host: str = flag("127.0.0.1", "Address to listen on.")
+    redis: str = flag("", "Redis URL: redis://[:password@]host:port/db, or rediss:// for TLS.", secret=True)
+    max_model_len: int = flag(0, "Most tokens of prompt plus output. 0: the model's own limit.", minimum=0)
+    cluster_secret: str = flag("", "Secret that gateways and workers prove to each other.", secret=True)
+    cluster_ca: str = flag("", "CA certificate (PEM). Turns on mutual TLS between gateways and workers.")
+    cluster_cert: str = flag("", "This service's certificate (PEM) for mutual TLS.")
+    cluster_key: str = flag("", "This service's private key (PEM) for mutual TLS.")
+    drain_timeout: float = flag(30.0, "Seconds that running streams get to finish on SIGTERM.", minimum=0)
+    trust_remote_code: bool = flag(False, "Accepted for compatibility. No checkpoint code is ever run.")
+    log_level: Literal["debug", "info", "warning", "error"] = flag("info", "Least severe level logged.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class WorkerSettings(ServiceSettings):
+    """What a prefill or decode worker is told."""
+
+    grpc_port: int = flag(0, "Port that gateways connect to. 0: any free port.", minimum=0)
+    transfer_port: int = flag(0, "Port that pages are fetched from. 0: any free port.", minimum=0)
+    metrics_port: int = flag(0, "Port for /metrics. 0: any free port.", minimum=0)
+    advertise: str = flag("", "HOST or HOST:PORT at which gateways reach this worker.")
+    advertise_transfer: str = flag("", "HOST or HOST:PORT at which other workers fetch its pages.")
+    transport: Literal["auto", "tcp", "cuda_ipc", "nixl"] = flag("auto", "How pages travel.")
+
+    device: str = flag("auto", "auto, cpu, cuda or cuda:N.")
+    dtype: Literal["auto", "bfloat16", "float16", "half", "float32"] = flag(
+        "auto", "Type of activations. auto: the checkpoint's on a GPU, float32 on a CPU."
+    )
+    kv_cache_dtype: KVCacheDtype = flag("fp8", "How pages are stored. auto: unquantised, in --dtype.")
+    load_format: Literal["auto", "safetensors", "dummy"] = flag("auto", "dummy: seeded random weights.")
+    kernels: str = flag("auto", "auto, portable, or an older GPU's variant such as sm_80.")
+    enforce_eager: bool = flag(False, "Do not capture CUDA graphs.")
+    speculative_config: str = flag("", 'Draft with the MTP layer: \'{"num_speculative_tokens": 1}\'.')
+
+    num_pages: int = flag(0, "Pages of 64 tokens in the pool. 0: as many as fit.", minimum=0)
+    gpu_memory_utilization: float = flag(0.9, "Share of the GPU's memory to use.", minimum=0.01)
+    max_num_seqs: int = flag(128, "Most requests in a step.", minimum=1)
+    max_num_batched_tokens: int = flag(
+        0, "Most prompt tokens in a step. 0: 8192 on a GPU, 512 on a CPU.", minimum=0
+    )
+    max_queue: int = flag(1024, "Most requests waiting on a worker. More are refused.", minimum=0)
+    enable_prefix_caching: bool = flag(True, "Keep full pages for later prompts that start the same.")
+    swap_space: float = flag(0.0, "GiB of host memory for the pages of preempted requests.", minimum=0)
+    local_prefill_below: int = flag(
+        0, "A decode worker computes an uncached remainder below this many tokens itself.", minimum=0
+    )
+
+    tensor_parallel_size: int = flag(1, "Ranks that share each attention group's heads.", minimum=1)
+    data_parallel_size: int = flag(1, "Attention groups, each with its own pool and requests.", minimum=1)
+    enable_expert_parallel: bool = flag(False, "Give each rank whole experts, not a slice of each.")

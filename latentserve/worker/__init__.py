@@ -1,0 +1,1 @@
+"""What prefill and decode workers share: registration, heartbeats, drain, the engine thread."""
