@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 import torch
 
+from latentserve.page_hash import PAGE_SIZE
+
 SCALE_TILE = 128
 """Latent values that share one float32 scale."""
 
@@ -76,3 +78,8 @@ class KeyLayout:
     @property
     def key_bytes(self) -> int:
         return self.width * self.storage.itemsize + (4 if self.quantised else 0)
+
+    @property
+    def scale_offset(self) -> int:
+        """Where a page's scales start."""
+        return PAGE_SIZE * self.width * self.storage.itemsize

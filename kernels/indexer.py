@@ -1,0 +1,107 @@
+"""The indexer of token-sparse models: it scores a query's earlier tokens and picks the best.
+
+`keys` is always a contiguous uint8 [pages, 64 * key_bytes]. A token's score is the sum over heads of
+weight * ReLU(query . key), so any positive scale belongs in the weights. Against FP8 keys each
+head's query is rounded to e4m3, as the models were trained; unquantised keys are scored unrounded.
+"""
+
+import torch
+from torch import Tensor
+
+from latentserve.kernels.dispatch import implementation
+from latentserve.kernels.layout import KeyLayout
+from latentserve.kernels.target import Path, Target
+from latentserve.page_hash import PAGE_SIZE
+
+SCORES_AT_ONCE = 1 << 26
+"""Bounds the float32 score buffer, at 256 MiB."""
+
+
+def write_keys(target: Target, keys: Tensor, layout: KeyLayout, slots: Tensor, values: Tensor) -> None:
+    """Store values [tokens, width] at slots [tokens]. Slot -1 is skipped."""
+    implementation(target, "indexer").write_keys(target, keys, layout, slots, values)
+
+
+def score(
+    target: Target,
+    q: Tensor,
+    weights: Tensor,
+    keys: Tensor,
+    layout: KeyLayout,
+    page_table: Tensor,
+    lengths: Tensor,
+) -> Tensor:
+    """float32 [batch, queries, 64 * max pages], undefined past what a query sees. See `pick_decode`."""
+    return implementation(target, "indexer").score(target, q, weights, keys, layout, page_table, lengths)
+
+
+def select(
+    target: Target, scores: Tensor, page_table: Tensor, lengths: Tensor, top_k: int, *, skip: int = 0
+) -> Tensor:
+    """The slots of each query's `top_k` highest scores, as int32 [batch, queries, top_k].
+
+    The choice is exact, and of equal scores the earlier token wins. Slots come in order of position,
+    followed by -1 where a query sees fewer than `top_k` tokens.
+    """
+    return implementation(target, "top_k").select(target, scores, page_table, lengths, top_k, skip)
+
+
+def pick_decode(
+    target: Target,
+    q: Tensor,
+    weights: Tensor,
+    keys: Tensor,
+    layout: KeyLayout,
+    page_table: Tensor,
+    lengths: Tensor,
+    top_k: int,
+    *,
+    skip: int = 0,
+) -> Tensor:
+    """Pick among each sequence's tokens from `skip` (0 or 1) on, without waiting for the device.
+
+    q: [batch, queries, heads, width]. weights: [batch, queries, heads], of any float type. page_table:
+    int32 [batch, max pages], valid only as far as a length reaches. lengths: int32 [batch], which
+    count the queries' own tokens and are 0 for padding. Query j stops `queries - 1 - j` tokens short.
+    Returns int32 slots [batch * queries, top_k].
+    """
+    if target.path is Path.TORCH:  # the twins' cost follows the table's width, and they may wait
+        page_table = page_table[:, : max(1, -(-int(lengths.max()) // PAGE_SIZE))]
+    step = max(1, SCORES_AT_ONCE // (q.shape[1] * page_table.shape[1] * PAGE_SIZE))
+    picks = []
+    for part in (slice(start, start + step) for start in range(0, len(q), step)):
+        table, ends = page_table[part], lengths[part]
+        scores = score(target, q[part], weights[part], keys, layout, table, ends)
+        picks.append(select(target, scores, table, ends, top_k, skip=skip).flatten(0, 1))
+        del scores  # or two buffers would be alive at once
+    return picks[0] if len(picks) == 1 else torch.cat(picks)
+
+
+def pick_prefill(
+    target: Target,
+    q: Tensor,
+    weights: Tensor,
+    keys: Tensor,
+    layout: KeyLayout,
+    pages: Tensor,
+    end: int,
+    top_k: int,
+    *,
+    skip: int = 0,
+) -> Tensor:
+    """Like `pick_decode`, for the last tokens before position `end` of one sequence.
+
+    q: [tokens, heads, width]. weights: [tokens, heads]. pages: int32, enough for `end` tokens.
+    Returns int32 slots [tokens, top_k].
+    """
+    step = max(1, SCORES_AT_ONCE // (-(-end // PAGE_SIZE) * PAGE_SIZE))
+    picks = []
+    for start in range(0, len(q), step):
+        part, length = slice(start, start + step), min(end, end - len(q) + start + step)
+        table, ends = pages[None, : -(-length // PAGE_SIZE)], pages.new_full((1,), length)
+        picks.append(
+            pick_decode(
+                target, q[None, part], weights[None, part], keys, layout, table, ends, top_k, skip=skip
+            )
+        )
+    return picks[0] if len(picks) == 1 else torch.cat(picks)

@@ -1,0 +1,53 @@
+"""Index keys and their scores, in float32. Shapes are in `kernels/indexer.py`."""
+
+import torch
+from torch import Tensor
+
+from latentserve.kernels.layout import KeyLayout
+from latentserve.kernels.target import Target
+from latentserve.kernels.twins.rows import quantise
+from latentserve.page_hash import PAGE_SIZE
+
+PRODUCTS_AT_ONCE = 1 << 22
+"""Bounds the memory that per-head products take."""
+
+
+def _parts(layout: KeyLayout, keys: Tensor) -> tuple[Tensor, Tensor]:
+    """Views of the values' bytes [pages, 64, bytes] and of the scales [pages, 64 or 0]."""
+    values = keys[:, : layout.scale_offset].unflatten(1, (PAGE_SIZE, -1))
+    return values, keys.view(torch.float32)[:, layout.scale_offset // 4 :]
+
+
+def write_keys(target: Target, keys: Tensor, layout: KeyLayout, slots: Tensor, values: Tensor) -> None:
+    kept = slots >= 0
+    values, where = values[kept], (slots[kept].long() // PAGE_SIZE, slots[kept].long() % PAGE_SIZE)
+    stored, scales = _parts(layout, keys)
+    if layout.quantised:
+        values, scale = quantise(values, layout.storage)
+        scales[where] = scale[:, 0]
+    stored[where] = values.to(layout.storage).view(torch.uint8)
+
+
+def score(
+    target: Target,
+    q: Tensor,
+    weights: Tensor,
+    keys: Tensor,
+    layout: KeyLayout,
+    page_table: Tensor,
+    lengths: Tensor,
+) -> Tensor:
+    batch, queries, heads, _ = q.shape
+    if layout.quantised:
+        q, scale = quantise(q, torch.float8_e4m3fn)
+        weights = weights.float() * scale[..., 0]
+    q, weights = q.float(), weights.float()[:, :, None]
+    scores = q.new_empty(batch, queries, page_table.shape[1] * PAGE_SIZE)
+    for i, length in enumerate(lengths.tolist()):
+        stored, scales = _parts(layout, keys[page_table[i, : -(-length // PAGE_SIZE)].long()])
+        values = stored.view(layout.storage).float()
+        values = (values * scales[..., None] if layout.quantised else values).flatten(0, 1)[:length]
+        step = max(1, PRODUCTS_AT_ONCE // max(1, heads * length))
+        for part in (slice(start, start + step) for start in range(0, queries, step)):
+            scores[i, part, :length] = (weights[i, part] @ (q[i, part] @ values.T).relu_())[:, 0]
+    return scores

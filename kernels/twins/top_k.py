@@ -1,0 +1,21 @@
+"""Exact top-k by a stable sort. Shapes are in `kernels/indexer.py`."""
+
+import torch
+from torch import Tensor
+
+from latentserve.kernels.target import Target
+from latentserve.page_hash import PAGE_SIZE
+
+
+def select(
+    target: Target, scores: Tensor, page_table: Tensor, lengths: Tensor, top_k: int, skip: int
+) -> Tensor:
+    batch, queries, width = scores.shape
+    ends = (lengths[:, None] - torch.arange(queries - 1, -1, -1, device=scores.device))[..., None]
+    # What a query does not see comes last in its row, so it loses even a tie at -inf.
+    seen = scores.where(torch.arange(width, device=scores.device) < ends, -torch.inf)[..., skip:]
+    best = seen.sort(descending=True, stable=True).indices[..., :top_k].sort().values + skip
+    pages = page_table[:, None].expand(-1, queries, -1).gather(2, best // PAGE_SIZE)
+    slots = page_table.new_full((batch, queries, top_k), -1)
+    slots[..., : best.shape[2]] = (pages * PAGE_SIZE + best % PAGE_SIZE).where(best < ends, -1)
+    return slots
