@@ -1,0 +1,29 @@
+"""What a gateway is told."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from latentserve.settings import ServiceSettings, flag
+
+
+@dataclass(frozen=True, kw_only=True)
+class GatewaySettings(ServiceSettings):
+    grpc_port: int = flag(50051, "Port of the gRPC API.", minimum=0)
+    port: int = flag(8000, "Port of the HTTP API, /health and /metrics.", minimum=0)
+    api_key: str = flag("", "Key that every call but a health check must carry.", secret=True)
+    ssl_certfile: str = flag("", "Certificate chain (PEM). Turns on TLS for both public ports.")
+    ssl_keyfile: str = flag("", "Private key (PEM) of --ssl-certfile.")
+
+    served_model_name: str = flag("", "The model's name in the HTTP API. Default: MODEL as given.")
+    chat_template: str = flag("", "File with a Jinja chat template to use in place of the model's.")
+    enable_auto_tool_choice: bool = flag(False, "Let the model decide when to call a tool.")
+    tool_call_parser: Literal["", "deepseek_v3", "deepseek_v31", "deepseek_v32"] = flag(
+        "", "Markup of the model's tool calls."
+    )
+    reasoning_parser: Literal["", "deepseek_r1", "deepseek_v3"] = flag(
+        "", "Report the model's reasoning apart from its answer."
+    )
+
+    max_concurrent_requests: int = flag(4096, "Most requests open at once. More are refused.", minimum=1)
+    worker_wait: float = flag(30.0, "Seconds that a request waits when no worker is ready.", minimum=0)
+    max_attempts: int = flag(3, "Failures in a row after which a request is given up.", minimum=1)
