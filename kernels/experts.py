@@ -1,0 +1,31 @@
+"""The experts' MLPs, over any weight format."""
+
+import torch
+from torch import Tensor
+
+from latentserve.kernels.dispatch import implementation
+from latentserve.kernels.target import Target
+from latentserve.kernels.weights import Weight
+
+
+def expert_mlp(
+    target: Target,
+    x: Tensor,
+    gate_up: Weight,
+    down: Weight,
+    picks: Tensor,
+    weights: Tensor,
+    *,
+    first: int = 0,
+    add: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+) -> Tensor:
+    """Each token's weighted sum of down(silu(gate(x)) * up(x)) over its picks, plus `add`.
+
+    x, add and the result: contiguous [tokens, hidden]. gate_up: [held, 2 * width, hidden], the
+    gate's rows first. down: [held, hidden, width]. picks, weights: from `route`. The experts held
+    are `first` to `first + held`, and any other pick, -1 included, adds nothing.
+    """
+    return implementation(target, "experts").expert_mlp(
+        target, x, gate_up, down, picks, weights, first, add, out_dtype or x.dtype
+    )

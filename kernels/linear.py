@@ -1,0 +1,26 @@
+"""Dense layers over any weight format.
+
+Where the target has FP8 hardware, an FP8 weight meets activations quantised per token and block.
+Elsewhere, and for 4-bit weights, activations stay as they are. Sums are kept in float32.
+"""
+
+import torch
+from torch import Tensor
+
+from latentserve.kernels.dispatch import implementation
+from latentserve.kernels.target import Target
+from latentserve.kernels.weights import Weight
+
+
+def linear(target: Target, x: Tensor, weight: Weight, out_dtype: torch.dtype | None = None) -> Tensor:
+    """x [tokens, in], rows strided, times weight [out, in]. Returns [tokens, out].
+
+    A plain weight has x's dtype, or is float32 when `out_dtype` is. `out_dtype` is x's by default;
+    float32 suits router logits, and whatever an fp16 model adds to its residual.
+    """
+    return implementation(target, "linear").linear(target, x, weight, out_dtype or x.dtype)
+
+
+def gated_linear(target: Target, x: Tensor, gate_up: Weight) -> Tensor:
+    """silu(gate) * up, for a weight [2 * width, in] with the gate's rows first. Returns [tokens, width]."""
+    return implementation(target, "linear").gated_linear(target, x, gate_up)

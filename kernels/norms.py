@@ -1,0 +1,24 @@
+"""Normalisation over the last dimension, in float32. Results take the weight's dtype."""
+
+from torch import Tensor
+
+from latentserve.kernels.dispatch import implementation
+from latentserve.kernels.target import Target
+
+
+def rms_norm(target: Target, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    """x: [tokens, width], rows strided. weight: [width]."""
+    return implementation(target, "norms").rms_norm(target, x, weight, eps)
+
+
+def add_rms_norm(target: Target, x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
+    """Add x to the contiguous `residual` in place, and return the norm of the sum.
+
+    The three dtypes may differ: an fp16 model needs a float32 residual, or it overflows.
+    """
+    return implementation(target, "norms").add_rms_norm(target, x, residual, weight, eps)
+
+
+def layer_norm(target: Target, x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
+    """x: [tokens, width], rows strided. weight, bias: [width]."""
+    return implementation(target, "norms").layer_norm(target, x, weight, bias, eps)

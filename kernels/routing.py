@@ -1,0 +1,37 @@
+"""Choosing each token's experts."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from latentserve.kernels.dispatch import implementation
+from latentserve.kernels.target import Target
+
+
+@dataclass(frozen=True)
+class Routing:
+    """V2 scores by softmax and ranks a group by its best expert; V3 by sigmoid and its best two.
+
+    `shared` more picks follow the `active` ones, with weight 1, for experts stored after the routed
+    ones that every token uses. Shared experts then cost no launch of their own.
+    """
+
+    active: int
+    sigmoid: bool = False
+    groups: int = 1
+    kept_groups: int = 1
+    renormalise: bool = False
+    scale: float = 1.0
+    shared: int = 0
+
+
+def route(
+    target: Target, logits: Tensor, bias: Tensor | None, routing: Routing, slots: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """Picks int32 and their weights float32, both [tokens, active + shared], best first.
+
+    logits: float32 [tokens, experts]. bias: float32 [experts], added to the scores for choosing
+    only. The lowest id wins a tie. A token whose slot (int32 [tokens]) is -1 is padding: its picks
+    are -1, so it makes no expert's weights be read.
+    """
+    return implementation(target, "routing").route(target, logits, bias, routing, slots)

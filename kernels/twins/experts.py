@@ -1,0 +1,29 @@
+"""The experts, one at a time. Shapes are in `kernels/experts.py`."""
+
+import torch
+from torch import Tensor
+
+from latentserve.kernels.target import Target
+from latentserve.kernels.twins.linear import gated_linear, linear
+from latentserve.kernels.weights import Weight, one_expert
+
+
+def expert_mlp(
+    target: Target,
+    x: Tensor,
+    gate_up: Weight,
+    down: Weight,
+    picks: Tensor,
+    weights: Tensor,
+    first: int,
+    add: Tensor | None,
+    out_dtype: torch.dtype,
+) -> Tensor:
+    total = torch.zeros_like(x, dtype=torch.float32)
+    for expert in picks.unique().tolist():
+        if 0 <= expert - first < down.shape[0]:
+            tokens, places = torch.where(picks == expert)
+            inner = gated_linear(target, x[tokens], one_expert(gate_up, expert - first))
+            out = linear(target, inner, one_expert(down, expert - first), out_dtype)
+            total.index_add_(0, tokens, out * weights[tokens, places, None])
+    return (total if add is None else total + add).to(out_dtype)

@@ -1,0 +1,35 @@
+"""Dense layers. Shapes are in `kernels/linear.py`."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from latentserve.kernels.target import Target
+from latentserve.kernels.weights import Fp8Weight, Weight, dequantise
+
+E4M3_MAX = 448.0
+MIN_AMAX = 1e-10
+"""Keeps the scale of an all-zero block from being zero."""
+
+
+def round_activations(x: Tensor, block: int, ue8m0: bool) -> Tensor:
+    """x in float32, after a trip through e4m3 with one scale per token and `block` values."""
+    blocks = F.pad(x.float(), (0, -x.shape[1] % block)).unflatten(1, (-1, block))
+    scale = blocks.abs().amax(-1, keepdim=True).clamp_min(MIN_AMAX) * (1 / E4M3_MAX)
+    if ue8m0:
+        scale = ((scale.view(torch.int32) + 0x7FFFFF) & 0x7F800000).view(torch.float32)
+    rounded = (blocks * (1 / scale)).to(torch.float8_e4m3fn).float() * scale
+    return rounded.flatten(1)[:, : x.shape[1]]
+
+
+def linear(target: Target, x: Tensor, weight: Weight, out_dtype: torch.dtype) -> Tensor:
+    if isinstance(weight, Tensor) and out_dtype == x.dtype:
+        return F.linear(x, weight)
+    if isinstance(weight, Fp8Weight) and target.native_fp8:
+        x = round_activations(x, weight.block[1], weight.ue8m0)
+    return F.linear(x.float(), dequantise(weight, torch.float32)).to(out_dtype)
+
+
+def gated_linear(target: Target, x: Tensor, gate_up: Weight) -> Tensor:
+    gate, up = linear(target, x, gate_up, x.dtype).chunk(2, -1)
+    return F.silu(gate).mul_(up)

@@ -1,0 +1,36 @@
+"""Routing. Shapes are in `kernels/routing.py`."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from latentserve.kernels.routing import Routing
+from latentserve.kernels.target import Target
+
+
+def _best(scores: Tensor, count: int) -> Tensor:
+    return scores.argsort(dim=-1, descending=True, stable=True)[:, :count]
+
+
+def route(
+    target: Target, logits: Tensor, bias: Tensor | None, routing: Routing, slots: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    tokens, experts = logits.shape
+    scores = logits.sigmoid() if routing.sigmoid else logits.softmax(-1)
+    choice = scores if bias is None else scores + bias
+    if routing.kept_groups < routing.groups:
+        grouped = choice.unflatten(1, (routing.groups, -1))
+        merit = grouped.topk(min(2 if routing.sigmoid else 1, grouped.shape[2])).values.sum(-1)
+        dropped = torch.ones_like(merit, dtype=torch.bool).scatter(
+            1, _best(merit, routing.kept_groups), False
+        )
+        choice = grouped.masked_fill(dropped[..., None], -torch.inf).flatten(1)
+    picks = _best(choice, routing.active)
+    weights = scores.gather(1, picks)
+    if routing.renormalise:
+        weights /= weights.sum(-1, keepdim=True) + 1e-20
+    shared = torch.arange(experts, experts + routing.shared, device=logits.device)
+    picks = torch.cat([picks, shared.expand(tokens, -1)], 1).int()
+    if slots is not None:
+        picks.masked_fill_(slots[:, None] < 0, -1)
+    return picks, F.pad(weights * routing.scale, (0, routing.shared), value=1.0)
