@@ -80,4 +80,4 @@ class RedisServer:
 
     def keys(self):
         with self.client() as client:
-            return sorted(key.decode() for key in client.keys())
+            return sorted(key.decode() for key in client.scan_iter())
