@@ -60,14 +60,20 @@ def dense_decode(
 
 
 def sparse_attention(
-    target: Target, q: Tensor, rows: Tensor, layout: RowLayout, slots: Tensor, scale: float
+    target: Target,
+    q: Tensor,
+    rows: Tensor,
+    layout: RowLayout,
+    slots: Tensor,
+    scale: float,
+    peaks: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Attend to the rows that each token picked, in decode and prefill alike.
 
     q: [tokens, heads, latent + rope], strided in all but the last dimension. rows: any contiguous
     uint8 [..., row_bytes]. slots: int32 [tokens, picks]; an entry outside the rows (-1) is a hole.
+    peaks: float32 [tokens, heads], to receive the largest scaled scores; for unquantised rows only.
     Returns [tokens, heads, latent] and [tokens, heads].
     """
-    return choose(target, layout, q.dtype, q.shape[1], 1).sparse_attention(
-        target, q, rows, layout, slots, scale
-    )
+    module = choose(target, layout, q.dtype, q.shape[1], 1)
+    return module.sparse_attention(target, q, rows, layout, slots, scale, peaks)

@@ -35,23 +35,32 @@ def dense_decode(
     slots = page_table[:, positions // PAGE_SIZE] * PAGE_SIZE + positions % PAGE_SIZE
     slots = slots.where((positions >= skip) & (positions < lengths[:, None]), -1)
     short = torch.arange(q.shape[1] - 1, -1, -1, device=q.device) * causal
-    return _attend(q, rows, layout, slots, positions < (lengths[:, None] - short)[..., None], scale)
+    return _attend(q, rows, layout, slots, positions < (lengths[:, None] - short)[..., None], scale)[:2]
 
 
 def sparse_attention(
-    target: Target, q: Tensor, rows: Tensor, layout: RowLayout, slots: Tensor, scale: float
+    target: Target,
+    q: Tensor,
+    rows: Tensor,
+    layout: RowLayout,
+    slots: Tensor,
+    scale: float,
+    peaks: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
     inside = slots < rows.numel() // layout.row_bytes
-    out, lse = _attend(q[:, None], rows, layout, slots.where(inside, -1), inside[:, None], scale)
+    out, lse, top = _attend(q[:, None], rows, layout, slots.where(inside, -1), inside[:, None], scale)
+    if peaks is not None:
+        peaks.copy_(top[:, 0])
     return out[:, 0], lse[:, 0]
 
 
 def _attend(
     q: Tensor, rows: Tensor, layout: RowLayout, slots: Tensor, visible: Tensor, scale: float
-) -> tuple[Tensor, Tensor]:
-    """slots: [batch, n], negative for none. visible: bool [batch, queries, n]."""
+) -> tuple[Tensor, Tensor, Tensor]:
+    """slots: [batch, n], negative for none. visible: bool [batch, queries, n]. Adds the top scores."""
     out = q.new_empty(*q.shape[:3], layout.latent)
     lse = q.new_empty(q.shape[:3], dtype=torch.float32)
+    top = torch.full_like(lse, -torch.inf)
     step = max(1, ROWS_AT_ONCE // max(1, slots.shape[1]))
     for start in range(0, len(q), step):
         part = slice(start, start + step)
@@ -62,6 +71,8 @@ def _attend(
         scores = torch.einsum("bqhd,bnd->bqhn", q[part].float(), torch.cat([latent, rope], -1)) * scale
         scores.masked_fill_(~(visible[part] & present[:, None])[:, :, None], -torch.inf)
         lse[part] = scores.logsumexp(-1)
+        if slots.shape[1]:
+            top[part] = scores.amax(-1)
         weights = (scores - lse[part].clamp_min(torch.finfo(torch.float32).min)[..., None]).exp()
         out[part] = torch.einsum("bqhn,bnd->bqhd", weights, latent)
-    return out, lse
+    return out, lse, top
