@@ -57,7 +57,7 @@ def bind(host: str, port: int, flag: str = "--port") -> socket.socket:
         where = join_address(host, port)
         if error.errno == errno.EADDRINUSE:
             raise ConfigError(
-                f"Port {port} is already in use on {host}. Stop what uses it, or choose another with {flag}."
+                f"Port {port} is in use on {host}. Stop what uses it, or choose another with {flag}."
             ) from None
         raise ConfigError(f"Cannot listen on {where}: {error.strerror}. Check --host and {flag}.") from None
 

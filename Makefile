@@ -1,0 +1,70 @@
+# make demo      start everything, stream one answer, stop
+# make serve     serve MODEL until Ctrl-C; more flags go in ARGS
+# make install   leave .venv/bin/latentserve and the test dependencies
+# make test      the tests; `make test-all` adds the slow ones
+# make lint      ruff and mypy
+# make proto     regenerate the gRPC stubs
+
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+PYTHON ?= python3
+VENV ?= .venv
+# gpu: the stack in deploy/gpu-stack.txt. cpu: the small CPU build of torch.
+STACK ?= $(shell nvidia-smi -L 2>/dev/null | grep -q GPU && echo gpu || echo cpu)
+
+BIN := $(VENV)/bin
+PIP := $(BIN)/python -m pip install --disable-pip-version-check
+CPU_TORCH := torch==2.13.0+cpu
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n auto --maxprocesses 4 --dist loadfile -rs
+
+.PHONY: demo serve install test test-all lint proto
+
+demo: $(VENV)/.runtime
+	$(BIN)/latentserve demo "$(MODEL)" $(ARGS)
+
+serve: $(VENV)/.runtime
+	$(BIN)/latentserve serve "$(MODEL)" $(ARGS)
+
+install: $(VENV)/.test
+
+test: install
+	$(PYTEST) -m "not slow" $(ARGS)
+
+test-all: install
+	$(PYTEST) $(ARGS)
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+# Stubs from this old generator load on every supported protobuf, so it has its own environment.
+proto: .venv-proto/.done
+	.venv-proto/bin/python -m grpc_tools.protoc -I . --python_out=. --pyi_out=. --grpc_python_out=. \
+		latentserve/proto/*.proto
+
+.venv-proto/.done:
+	$(PYTHON) -m venv .venv-proto
+	.venv-proto/bin/python -m pip install grpcio-tools==1.71.2
+	touch $@
+
+$(VENV)/.torch:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \
+		{ echo "latentserve needs Python 3.11 or newer. Name one: make PYTHON=python3.12"; exit 1; }
+	$(PYTHON) -m venv $(VENV)
+ifeq ($(STACK),gpu)
+	$(PIP) -r deploy/gpu-stack.txt
+else
+	@# PyPI has no CPU build. If no index that has one can be reached, the GPU stack runs on a CPU too.
+	$(PIP) --no-deps $(CPU_TORCH) 2>/dev/null || \
+		$(PIP) --no-deps $(CPU_TORCH) --index-url https://download.pytorch.org/whl/cpu || \
+		$(PIP) -r deploy/gpu-stack.txt
+endif
+	touch $@
+
+$(VENV)/.runtime: $(VENV)/.torch pyproject.toml
+	$(PIP) -e .
+	touch $@
+
+$(VENV)/.test: $(VENV)/.runtime
+	$(PIP) -e ".[test]"
+	touch $@

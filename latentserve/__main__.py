@@ -1,0 +1,3 @@
+from latentserve.cli.main import main
+
+raise SystemExit(main())

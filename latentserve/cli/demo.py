@@ -1,0 +1,30 @@
+"""`make demo`: start a fleet, stream one answer, say who served it, and stop."""
+
+import argparse
+import asyncio
+
+from latentserve.cli import generate, serve
+from latentserve.client import Client
+
+QUESTION = "What is the capital of France, and what is it known for?"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    serve.add_arguments(parser)
+    parser.add_argument("--prompt", default=QUESTION, help="The question to ask.")
+    parser.set_defaults(port="0", grpc_port="0")
+
+
+def run(args: argparse.Namespace) -> int:
+    fleet = serve.prepare(args)
+    pages = "unquantised page(s)" if fleet.workers[0].settings.kv_cache_dtype == "auto" else "FP8 page(s)"
+
+    def ask() -> None:
+        print(f"\n> {args.prompt}\n", flush=True)
+        messages = [{"role": "user", "content": args.prompt}]
+        with Client(fleet.target, api_key=fleet.gateway.api_key) as client:
+            last = generate.show(client.stream(messages=messages, temperature=0, max_tokens=96))
+        print(f"\n{generate.describe_route(last, pages)}\n", flush=True)
+
+    asyncio.run(serve.supervise(fleet, lambda: asyncio.to_thread(ask)))
+    return 0

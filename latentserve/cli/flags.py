@@ -1,0 +1,122 @@
+"""Makes a flag and a LATENTSERVE_* variable of each field of a settings dataclass.
+
+A flag wins over its variable, which wins over the default.
+"""
+
+import argparse
+import dataclasses
+import math
+import os
+from collections.abc import Collection, Iterator
+from pathlib import Path
+from typing import Any, Literal, TypeVar, get_args, get_origin, get_type_hints
+
+from latentserve.errors import ConfigError
+
+Settings = TypeVar("Settings")
+
+PREFIX = "LATENTSERVE_"
+_SHORT_FLAGS = {"tensor_parallel_size": ["-tp"], "data_parallel_size": ["-dp"]}
+_BOOLEANS = {"1": True, "true": True, "yes": True, "on": True}
+_BOOLEANS |= {"0": False, "false": False, "no": False, "off": False}
+_POSITIONAL = "model"
+
+
+def add(parser: argparse.ArgumentParser, cls: type, title: str, skip: Collection[str] = ()) -> None:
+    group = parser.add_argument_group(title)
+    parser.epilog = f"--some-flag can also be set as {PREFIX}SOME_FLAG."
+    for field, kind in _fields(cls):
+        if field.name in skip:
+            continue
+        if field.name == _POSITIONAL:
+            group.add_argument(field.name, nargs="?", metavar="MODEL", help="A hub name or a folder.")
+            continue
+        names = [_flag(field), *_SHORT_FLAGS.get(field.name, [])]
+        shown = f" Default: {field.default}." if field.default else ""
+        help = (field.metadata["help"] + shown).replace("%", "%%")
+        if kind is bool:
+            group.add_argument(*names, action=argparse.BooleanOptionalAction, help=help)
+        else:
+            group.add_argument(*names, metavar=_metavar(kind), help=help)
+
+
+def read(cls: type[Settings], args: argparse.Namespace, skip: Collection[str] = ()) -> Settings:
+    values = {}
+    for field, kind in _fields(cls):
+        if field.name in skip:
+            continue
+        given, source = getattr(args, field.name, None), _flag(field)
+        if given is None:
+            given, source = _from_environment(field), PREFIX + field.name.upper()
+        if given is not None:
+            values[field.name] = _convert(str(given), kind, field.metadata.get("minimum"), source)
+        if field.name == _POSITIONAL and not given:
+            raise ConfigError(
+                "Name a MODEL: a folder, or a hub name like HuggingFaceTB/SmolLM2-135M-Instruct."
+            )
+    return cls(**values)
+
+
+def names(cls: type) -> set[str]:
+    return {field.name for field in dataclasses.fields(cls)}
+
+
+def environment(settings: Any) -> dict[str, str]:
+    """This process's environment, changed so that a child reads exactly `settings` from it."""
+    variables = dict(os.environ)
+    for field in dataclasses.fields(settings):
+        name = PREFIX + field.name.upper()
+        variables.pop(name + "_FILE", None)
+        variables[name] = str(getattr(settings, field.name))
+    return variables
+
+
+def _fields(cls: type) -> Iterator[tuple[dataclasses.Field, Any]]:
+    hints = get_type_hints(cls)
+    return ((field, hints[field.name]) for field in dataclasses.fields(cls))
+
+
+def _flag(field: dataclasses.Field) -> str:
+    return "--" + field.name.replace("_", "-")
+
+
+def _metavar(kind: Any) -> str:
+    if get_origin(kind) is Literal:
+        return "{" + ",".join(filter(None, get_args(kind))) + "}"
+    return {int: "N", float: "X"}.get(kind, "TEXT")
+
+
+def _from_environment(field: dataclasses.Field) -> str | None:
+    """An empty variable counts as unset. A secret can come from the file named by its *_FILE."""
+    name = PREFIX + field.name.upper()
+    if value := os.environ.get(name):
+        return value
+    if not (field.metadata.get("secret") and (path := os.environ.get(name + "_FILE"))):
+        return None
+    try:
+        secret = Path(path).read_text(encoding="utf-8-sig").strip()
+    except (OSError, UnicodeError) as error:
+        raise ConfigError(f"Cannot read {name}_FILE: {error}") from None
+    if not secret:  # going on would turn the protection off
+        raise ConfigError(f"{name}_FILE names {path}, which is empty. Write the secret there.")
+    return secret
+
+
+def _convert(text: str, kind: Any, minimum: float | None, source: str) -> Any:
+    if kind is bool:
+        if text.lower() not in _BOOLEANS:
+            raise ConfigError(f"{source} must be true or false, not {text!r}.")
+        return _BOOLEANS[text.lower()]
+    if get_origin(kind) is Literal and text not in get_args(kind):
+        raise ConfigError(f"{source} must be one of {', '.join(filter(None, get_args(kind)))}, not {text!r}.")
+    if kind not in (int, float):
+        return text
+    try:
+        number = kind(text)
+    except ValueError:
+        number = math.nan
+    if not -math.inf < number < math.inf:
+        raise ConfigError(f"{source} must be a {'whole ' if kind is int else ''}number, not {text!r}.")
+    if minimum is not None and number < minimum:
+        raise ConfigError(f"{source} must be at least {minimum}, not {text}.")
+    return number

@@ -1,0 +1,172 @@
+"""`latentserve serve`: a whole fleet on one machine, each service in its own process."""
+
+import argparse
+import asyncio
+import contextlib
+import logging
+import secrets
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, replace
+from functools import partial
+
+from latentserve import logs
+from latentserve.cli import flags, placement
+from latentserve.cli.local_redis import LocalRedis
+from latentserve.cli.processes import (
+    LOOPBACK,
+    Group,
+    first_of,
+    service_command,
+    stop_on_signals,
+    worker_commands,
+)
+from latentserve.cli.supervisor import Supervisor
+from latentserve.client import AsyncClient, CallFailed
+from latentserve.errors import ConfigError
+from latentserve.gateway.settings import GatewaySettings
+from latentserve.model_spec import find_model, read_spec
+from latentserve.security import bind, join_address
+from latentserve.settings import WorkerSettings, flag
+
+log = logging.getLogger(__name__)
+
+POLL_SECONDS = 0.1
+# Workers stay on loopback, on free ports.
+_CHOSEN_HERE = {"host", "grpc_port", "transfer_port", "advertise", "advertise_transfer"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class PoolSizes:
+    prefill: int = flag(1, "Prefill workers. 0: decode workers compute their own prompts.", minimum=0)
+    decode: int = flag(1, "Decode workers.", minimum=0)
+
+
+@dataclass(frozen=True)
+class Fleet:
+    gateway: GatewaySettings
+    workers: list[placement.Worker]
+    redis: LocalRedis | None
+
+    @property
+    def target(self) -> str:
+        """Where this machine reaches the gateway's gRPC port."""
+        host = {"0.0.0.0": LOOPBACK, "::": "::1"}.get(self.gateway.host, self.gateway.host)
+        return join_address(host, self.gateway.grpc_port)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    flags.add(parser, PoolSizes, "pools")
+    flags.add(parser, GatewaySettings, "gateway and fleet")
+    flags.add(parser, WorkerSettings, "workers", skip=flags.names(GatewaySettings) | _CHOSEN_HERE)
+
+
+def run(args: argparse.Namespace) -> int:
+    asyncio.run(supervise(prepare(args), asyncio.Event().wait))
+    return 0
+
+
+def prepare(args: argparse.Namespace) -> Fleet:
+    """Checks what can be checked without a child, the quickest first, and downloads the model once."""
+    sizes, gateway = flags.read(PoolSizes, args), flags.read(GatewaySettings, args)
+    worker = flags.read(WorkerSettings, args, skip=_CHOSEN_HERE)
+    logs.configure("serve", gateway.log_level)
+    roles = ["prefill"] * sizes.prefill + ["decode"] * sizes.decode
+    if not roles:
+        raise ConfigError("--prefill and --decode are both 0. At least one worker is needed.")
+    if gateway.trust_remote_code:
+        log.info("--trust-remote-code changes nothing: no code from a checkpoint is ever run.")
+    gateway = _claim_ports(gateway)
+    read_spec(folder := find_model(gateway.model, weights=False))
+    redis = None if gateway.redis else LocalRedis()
+    shared: dict = {
+        "model": str(folder),
+        "redis": redis.url if redis else gateway.redis,
+        "cluster_secret": gateway.cluster_secret or secrets.token_hex(32),
+        "trust_remote_code": False,
+    }
+    workers = placement.place(replace(worker, **shared), roles, placement.visible_gpus(worker.device))
+    if worker.load_format != "dummy":
+        find_model(gateway.model, weights=True)
+    gateway = replace(gateway, served_model_name=gateway.served_model_name or gateway.model, **shared)
+    return Fleet(gateway, _number_metrics_ports(workers), redis)
+
+
+async def supervise(fleet: Fleet, work: Callable[[], Awaitable[object]]) -> None:
+    """Runs the fleet until a signal, or until `work`, which begins once it can serve, has ended."""
+    stop, children = stop_on_signals(), Supervisor()
+    serving = False
+
+    async def live() -> None:
+        nonlocal serving
+        await _start(fleet, children)
+        serving = True
+        await first_of(work(), children.keep_running())
+
+    try:
+        await first_of(live(), stop.wait())
+        if serving:
+            log.info("Stopping. Running streams get %g s; Ctrl-C ends them now.", fleet.gateway.drain_timeout)
+            await children.stop(fleet.gateway.drain_timeout)
+    finally:
+        await children.kill()
+
+
+async def _start(fleet: Fleet, children: Supervisor) -> None:
+    if redis := fleet.redis:
+        log.info("Starting %s on port %d", redis.program or "fakeredis (no redis-server on PATH)", redis.port)
+        await children.start(Group("Redis", redis.commands))
+        await children.during_start_up(_wait_for_port(redis.port))
+    workers = [
+        Group(f"Worker {n} ({w.role})", partial(worker_commands, w.role, w.settings, w.threads))
+        for n, w in enumerate(fleet.workers, 1)
+    ]
+    await children.start(*workers)
+    await children.start(Group("The gateway", lambda: [service_command("gateway", fleet.gateway)]))
+    await children.during_start_up(_wait_for_workers(fleet, workers))
+    gateway = fleet.gateway
+    http = f"{'https' if gateway.ssl_certfile else 'http'}://{join_address(gateway.host, gateway.port)}"
+    grpc = join_address(gateway.host, gateway.grpc_port)
+    print(f"latentserve is ready: gRPC on {grpc}, HTTP on {http}", flush=True)
+
+
+async def _wait_for_port(port: int) -> None:
+    while True:
+        with contextlib.suppress(OSError):
+            _, writer = await asyncio.open_connection(LOOPBACK, port)
+            return writer.close()
+        await asyncio.sleep(POLL_SECONDS / 4)
+
+
+async def _wait_for_workers(fleet: Fleet, groups: list[Group]) -> None:
+    """Waits until the gateway can use every worker started here. Others may share the Redis."""
+    pids = {pid for group in groups for pid in group.pids}
+    wanted = sum(worker.settings.data_parallel_size for worker in fleet.workers)
+    while True:
+        await asyncio.sleep(POLL_SECONDS)
+        with contextlib.suppress(CallFailed):
+            async with AsyncClient(fleet.target, api_key=fleet.gateway.api_key) as client:
+                ours = [worker for worker in (await client.status())["workers"] if worker["pid"] in pids]
+            if problem := next((w["problem"] for w in ours if w["state"] == "incompatible"), None):
+                raise ConfigError(f"The gateway cannot use a worker: {problem}")
+            if sum(worker["state"] == "ready" for worker in ours) >= wanted:
+                return
+
+
+def _claim_ports(gateway: GatewaySettings) -> GatewaySettings:
+    """Refuses a port in use before any download, and turns 0 into a free port."""
+    if gateway.port == gateway.grpc_port != 0:
+        raise ConfigError(f"--port and --grpc-port are both {gateway.port}. Each needs its own.")
+    with (
+        bind(gateway.host, gateway.grpc_port, "--grpc-port") as grpc,
+        bind(gateway.host, gateway.port) as http,
+    ):
+        return replace(gateway, grpc_port=grpc.getsockname()[1], port=http.getsockname()[1])
+
+
+def _number_metrics_ports(workers: list[placement.Worker]) -> list[placement.Worker]:
+    """--metrics-port is the first worker's, and the others count up from it."""
+    first, step = workers[0].settings.metrics_port, workers[0].settings.data_parallel_size
+    return [
+        replace(worker, settings=replace(worker.settings, metrics_port=first and first + index * step))
+        for index, worker in enumerate(workers)
+    ]
