@@ -1,0 +1,101 @@
+"""Copying a block between the pool and a staging buffer, in one kernel on a stream of its own."""
+
+from collections.abc import Sequence
+from itertools import accumulate
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from latentserve.errors import ConfigError
+from latentserve.kernels.pages import FIRST_MULTIPLIER, copy_runs
+from latentserve.kernels.target import find_target
+from latentserve.kvtransfer.frames import Block
+
+BLOCK_BYTES = 16 << 20
+"""Most bytes in a block."""
+
+BLOCK_RUNS = 4096
+"""Most pages times planes in a block."""
+
+
+class Planes:
+    """Where a pool's planes lie in their one buffer."""
+
+    def __init__(self, planes: Sequence[Tensor]) -> None:
+        storage = planes[0].untyped_storage()
+        self.device = planes[0].device
+        self.buffer = torch.empty(0, dtype=torch.uint8, device=self.device).set_(storage)
+        self.count, self.pages = len(planes), len(planes[0])
+        self.offsets = np.array([plane.storage_offset() for plane in planes])
+        self.sizes = np.array([plane.shape[1] for plane in planes])
+        self.bytes_before = [0, *accumulate(self.sizes.tolist())]  # one page's bytes in planes[:n]
+        apart = any(plane.untyped_storage().data_ptr() != storage.data_ptr() for plane in planes)
+        if apart or ((self.offsets | self.sizes) % 16).any() or not all(p.is_contiguous() for p in planes):
+            raise ValueError("Planes must be contiguous views of one buffer, in multiples of 16 bytes.")
+        if self.sizes.max() > BLOCK_BYTES:
+            raise ConfigError(
+                f"One layer of a page takes {self.sizes.max()} bytes, and a transfer carries at most "
+                f"{BLOCK_BYTES}. Use --kv-cache-dtype fp8."
+            )
+        if self.device.type == "cuda":
+            torch.cuda.current_stream(self.device).synchronize()  # copiers' streams will not wait for it
+
+    def checked(self, pages: Sequence[int]) -> np.ndarray:
+        """`pages` as an array. The kernel trusts its offsets."""
+        array = np.array(pages, dtype=np.int64)
+        if len(array) and not 0 <= array.min() <= array.max() < self.pages:
+            raise ValueError(f"Pages must be from 0 to {self.pages - 1}.")
+        return array
+
+    def size_of(self, block: Block) -> int:
+        first, end = block.first_plane, block.first_plane + block.planes
+        return block.pages * (self.bytes_before[end] - self.bytes_before[first])
+
+    def host_buffer(self, size: int) -> Tensor:
+        """Host memory that this pool's kernels can reach."""
+        return torch.empty(size, dtype=torch.uint8, pin_memory=self.device.type == "cuda")
+
+
+class Copier:
+    """For one thread. Each call returns when its copy has ended, with the block's checksums."""
+
+    def __init__(self, planes: Planes) -> None:
+        self._planes, self._target = planes, find_target(planes.device)
+        self._stream = torch.cuda.Stream(planes.device, priority=-1) if planes.device.type == "cuda" else None
+        self._runs = planes.host_buffer(32 * BLOCK_RUNS).view(torch.int64).view(-1, 4)
+        self._sums = planes.host_buffer(8 * BLOCK_RUNS).view(torch.int64)
+
+    def gather(self, block: Block, pages: np.ndarray, staging: Tensor) -> bytes:
+        """Copy from the pool to `staging` at `block.offset`. `pages` are all of the offer's."""
+        return self._copy(self._planes.buffer, staging, self._plan(block, pages, pool_column=0))
+
+    def scatter(self, block: Block, pages: np.ndarray, staging: Tensor) -> bytes:
+        return self._copy(staging, self._planes.buffer, self._plan(block, pages, pool_column=1))
+
+    def warm_up(self) -> None:
+        """Compile the kernel now, which can take longer than a peer would wait."""
+        self.gather(Block(0, 0, 1, 0, 1), np.array([0]), self._planes.host_buffer(self._planes.sizes[0]))
+
+    def _plan(self, block: Block, pages: np.ndarray, pool_column: int) -> int:
+        planes = np.arange(block.first_plane, block.first_plane + block.planes)[:, None]
+        places = np.arange(block.first_page, block.first_page + block.pages)
+        sizes = self._planes.sizes[planes]
+        runs = self._runs.numpy()[: block.planes * block.pages].reshape(block.planes, block.pages, 4)
+        runs[..., pool_column] = self._planes.offsets[planes] + pages[places] * sizes
+        runs[..., 2] = sizes
+        runs[..., 1 - pool_column] = runs[..., 2].cumsum().reshape(runs.shape[:2]) - sizes + block.offset
+        # The seed binds a checksum to its attempt, its plane and its page's place in the offer.
+        seeds = (planes << 32 | places) * FIRST_MULTIPLIER
+        runs[..., 3] = seeds ^ np.uint64(block.attempt).astype(np.int64)
+        return block.planes * block.pages
+
+    def _copy(self, source: Tensor, destination: Tensor, count: int) -> bytes:
+        arguments = (self._target, source, destination, self._runs[:count], self._sums[:count])
+        if self._stream is None:
+            copy_runs(*arguments)
+        else:
+            with torch.cuda.stream(self._stream):
+                copy_runs(*arguments)
+            self._stream.synchronize()
+        return self._sums.numpy()[:count].tobytes()

@@ -1,0 +1,93 @@
+"""One attempt's pages on the receiver: what has landed, and when the pages are the owner's again."""
+
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from dataclasses import dataclass
+
+import numpy as np
+from torch import Tensor
+
+from latentserve.errors import TransferError
+from latentserve.kvtransfer.copier import Copier, Planes
+from latentserve.kvtransfer.frames import Block
+
+
+@dataclass(frozen=True)
+class Landed:
+    bytes: int
+    transport: str
+    seconds: float  # from the call of `fetch`, so with any wait for the prefill
+
+
+class Fetch:
+    """The owner uses `result` and `cancel`. The other methods are for the link's thread.
+
+    `result` ends, either way, only when no copy touches the pages any more.
+    """
+
+    def __init__(self, planes: Planes, attempt: int, pages: np.ndarray) -> None:
+        self.attempt = attempt
+        self.result: Future[Landed] = Future()
+        self.result.set_running_or_notify_cancel()  # so that only this class can end it
+        self.on_cancel: Callable[[], None] = lambda: None
+        self._planes, self._pages = planes, pages
+        self._started = time.monotonic()
+        self._landed = [0] * planes.count  # leading pages, by plane
+        self._lock = threading.Lock()
+        self._outcome: Landed | TransferError | None = None
+        self._writing = False
+
+    def cancel(self) -> None:
+        if self.end(TransferError("The fetch was cancelled.")):
+            self.on_cancel()
+
+    @property
+    def ended(self) -> bool:
+        return self._outcome is not None
+
+    def end(self, outcome: Landed | TransferError) -> bool:
+        """Returns whether this was the first ending, which is the one that counts."""
+        with self._lock:
+            if self.ended:
+                return False
+            self._outcome, writing = outcome, self._writing
+        if not writing:
+            self._report(outcome)
+        return True
+
+    def end_if_whole(self, transport: str) -> None:
+        if min(self._landed) == len(self._pages):
+            size = len(self._pages) * self._planes.bytes_before[-1]
+            self.end(Landed(size, transport, time.monotonic() - self._started))
+
+    def land(self, copier: Copier, block: Block, staging: Tensor) -> None:
+        """Copy a block into the pages and verify it, unless the fetch has ended."""
+        planes, end = (
+            slice(block.first_plane, block.first_plane + block.planes),
+            block.first_page + block.pages,
+        )
+        if set(self._landed[planes]) != {block.first_page} or end > len(self._pages):
+            self.end(TransferError("A block of pages came twice, or out of order."))
+        with self._lock:
+            if self.ended:
+                return
+            self._writing = True
+        try:
+            checksums = copier.scatter(block, self._pages, staging)
+        finally:
+            with self._lock:
+                self._writing, outcome = False, self._outcome
+            if outcome is not None:
+                self._report(outcome)
+        if checksums == block.checksums:
+            self._landed[planes] = [end] * block.planes
+        else:
+            self.end(TransferError("Pages changed on their way: a checksum differs."))
+
+    def _report(self, outcome: Landed | TransferError) -> None:
+        if isinstance(outcome, Landed):
+            self.result.set_result(outcome)
+        else:
+            self.result.set_exception(outcome)
