@@ -1,7 +1,7 @@
 """Absorbed attention over rows, read in place: dense decode, and sparse decode and prefill.
 
 A row's key is its latent and RoPE parts, and its value is the latent. Every call returns the output
-in the query's dtype and a float32 natural log-sum-exp; a query that sees no row gets zeros and -inf.
+in the query's dtype and a float32 natural log-sum-exp; a query that sees no row gets zeros and `empty`.
 No call waits for the device, and launches depend on shapes alone, so one graph serves any lengths.
 """
 
@@ -47,6 +47,7 @@ def dense_decode(
     *,
     causal: bool = True,
     skip: int = 0,
+    empty: float = -torch.inf,
 ) -> tuple[Tensor, Tensor]:
     """Attend to each sequence's rows from `skip` (0 or 1) up to its length.
 
@@ -56,7 +57,7 @@ def dense_decode(
     `queries - 1 - j` rows short. Returns [batch, queries, heads, latent] and [batch, queries, heads].
     """
     module = choose(target, layout, q.dtype, q.shape[2], q.shape[1])
-    return module.dense_decode(target, q, rows, layout, page_table, lengths, plan, scale, causal, skip)
+    return module.dense_decode(target, q, rows, layout, page_table, lengths, plan, scale, causal, skip, empty)
 
 
 def sparse_attention(
@@ -66,7 +67,9 @@ def sparse_attention(
     layout: RowLayout,
     slots: Tensor,
     scale: float,
+    *,
     peaks: Tensor | None = None,
+    empty: float = -torch.inf,
 ) -> tuple[Tensor, Tensor]:
     """Attend to the rows that each token picked, in decode and prefill alike.
 
@@ -76,4 +79,4 @@ def sparse_attention(
     Returns [tokens, heads, latent] and [tokens, heads].
     """
     module = choose(target, layout, q.dtype, q.shape[1], 1)
-    return module.sparse_attention(target, q, rows, layout, slots, scale, peaks)
+    return module.sparse_attention(target, q, rows, layout, slots, scale, peaks, empty)

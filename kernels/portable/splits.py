@@ -11,6 +11,7 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.language.extra.cuda import gdc_wait
 
 from latentserve.page_hash import PAGE_SIZE
 
@@ -72,10 +73,18 @@ def even_splits(tokens: int, picks: int, workers: int, least_pages: int = 2) -> 
     return triton.cdiv(pages, share), share * PAGE_SIZE
 
 
-def merge(partials: Partials, split: Plan | int, out: Tensor, lse: Tensor) -> None:
+def merge(
+    partials: Partials,
+    split: Plan | int,
+    out: Tensor,
+    lse: Tensor,
+    empty: float = -torch.inf,
+    early: bool = False,
+) -> None:
     """Finish contiguous out [batch, ..., latent] and lse [batch, ...], given a plan or the pieces per token.
 
-    Sequences of length 0 get zeros and -inf here, so workers skip them.
+    Sequences of length 0 get zeros and `empty` here, so workers skip them. With `early` (sm_90 and
+    later) the merge is launched while the attention kernel still runs, and waits for it on the device.
     """
     if split == 1 or not out.numel():
         return
@@ -85,8 +94,9 @@ def merge(partials: Partials, split: Plan | int, out: Tensor, lse: Tensor) -> No
     at_once = min(128, max(8, triton.next_power_of_2(typical)))
     channels = min(4096 // at_once, triton.next_power_of_2(latent))
     _merge[(len(out) * columns, triton.cdiv(latent, channels))](
-        partials.out, partials.lse, table, out, lse, even, columns, latent, at_once, channels
-    )
+        partials.out, partials.lse, table, out, lse, empty, even, columns, latent, at_once, channels, early,
+        launch_pdl=early,
+    )  # fmt: skip
 
 
 @triton.jit
@@ -138,8 +148,8 @@ def _plan(
 @triton.jit(do_not_specialize=["even", "columns"])
 def _merge(
     parts: tl.tensor, part_lse: tl.tensor, pieces: tl.tensor, out: tl.tensor, lse: tl.tensor,
-    even: tl.tensor, columns: tl.tensor,
-    LATENT: tl.constexpr, AT_ONCE: tl.constexpr, CHANNELS: tl.constexpr,
+    empty: tl.tensor, even: tl.tensor, columns: tl.tensor,
+    LATENT: tl.constexpr, AT_ONCE: tl.constexpr, CHANNELS: tl.constexpr, EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
     row = tl.program_id(0).to(tl.int64)
     sequence, column = row // columns, row % columns
@@ -147,6 +157,8 @@ def _merge(
         first, count = sequence * even, even
     else:
         first, count = tl.load(pieces + sequence * 2).to(tl.int64), tl.load(pieces + sequence * 2 + 1)
+    if EARLY:
+        gdc_wait()
     if count != 1:
         channel = tl.program_id(1) * CHANNELS + tl.arange(0, CHANNELS)
         # A finite floor keeps two empty states from giving -inf minus -inf.
@@ -167,4 +179,4 @@ def _merge(
         norm = tl.where(total == 0, 1.0, total)
         tl.store(out + row * LATENT + channel, mixed / norm, channel < LATENT)
         if tl.program_id(1) == 0:
-            tl.store(lse + row, tl.where(total == 0, -float("inf"), top + tl.log(norm)))
+            tl.store(lse + row, tl.where(total == 0, empty, top + tl.log(norm)))

@@ -30,12 +30,15 @@ def dense_decode(
     scale: float,
     causal: bool,
     skip: int,
+    empty: float,
 ) -> tuple[Tensor, Tensor]:
     positions = torch.arange(plan, device=q.device)
     slots = page_table[:, positions // PAGE_SIZE] * PAGE_SIZE + positions % PAGE_SIZE
     slots = slots.where((positions >= skip) & (positions < lengths[:, None]), -1)
     short = torch.arange(q.shape[1] - 1, -1, -1, device=q.device) * causal
-    return _attend(q, rows, layout, slots, positions < (lengths[:, None] - short)[..., None], scale)[:2]
+    return _attend(q, rows, layout, slots, positions < (lengths[:, None] - short)[..., None], scale, empty)[
+        :2
+    ]
 
 
 def sparse_attention(
@@ -46,16 +49,17 @@ def sparse_attention(
     slots: Tensor,
     scale: float,
     peaks: Tensor | None,
+    empty: float,
 ) -> tuple[Tensor, Tensor]:
     inside = slots < rows.numel() // layout.row_bytes
-    out, lse, top = _attend(q[:, None], rows, layout, slots.where(inside, -1), inside[:, None], scale)
+    out, lse, top = _attend(q[:, None], rows, layout, slots.where(inside, -1), inside[:, None], scale, empty)
     if peaks is not None:
         peaks.copy_(top[:, 0])
     return out[:, 0], lse[:, 0]
 
 
 def _attend(
-    q: Tensor, rows: Tensor, layout: RowLayout, slots: Tensor, visible: Tensor, scale: float
+    q: Tensor, rows: Tensor, layout: RowLayout, slots: Tensor, visible: Tensor, scale: float, empty: float
 ) -> tuple[Tensor, Tensor, Tensor]:
     """slots: [batch, n], negative for none. visible: bool [batch, queries, n]. Adds the top scores."""
     out = q.new_empty(*q.shape[:3], layout.latent)
@@ -75,4 +79,4 @@ def _attend(
             top[part] = scores.amax(-1)
         weights = (scores - lse[part].clamp_min(torch.finfo(torch.float32).min)[..., None]).exp()
         out[part] = torch.einsum("bqhn,bnd->bqhd", weights, latent)
-    return out, lse, top
+    return out, lse.masked_fill_(lse == -torch.inf, empty), top
