@@ -21,7 +21,6 @@ MODEL_TYPES = (
 class RopeSpec:
     width: int
     theta: float
-    interleaved: bool
     kind: str = "default"  # or linear, yarn, llama3
     factor: float = 1.0
     original_positions: int = 0
@@ -75,6 +74,7 @@ class QuantSpec:
     group: int
     power_of_two: bool = False  # FP8 activation scales
     skipped: tuple[str, ...] = ()  # patterns of modules left unquantised
+    zero_points: bool = False  # of 4-bit groups; without them every zero is 8
 
 
 @dataclass(frozen=True)
@@ -160,6 +160,9 @@ def read_spec(folder: Path | str) -> ModelSpec:
     if top.get("model_type") is None:
         raise ConfigError(f"{path} lacks model_type. Supported: {', '.join(MODEL_TYPES)}.")
     model_type = top.one_of("model_type", *MODEL_TYPES)
+    for architecture in map(str, top.get("architectures", ())):
+        if not architecture.endswith(("ForCausalLM", "ForConditionalGeneration")):
+            raise ConfigError(f"{path}: {architecture} does not generate text. Use a ForCausalLM checkpoint.")
     if model_type == "kimi_k25":
         config = top.child("text_config")
         config.one_of("model_type", "deepseek_v3", "kimi_k2")
@@ -205,7 +208,8 @@ def _rope(config: _Fields, llama: bool) -> RopeSpec:
     theta = rope.number(
         "rope_theta", config.get("rope_theta", config.child("rope_parameters").get("rope_theta", 1e4))
     )
-    spec = RopeSpec(width, theta, interleaved=not llama and config.one_of("rope_interleave", True, False))
+    config.one_of("rope_interleaved" if llama else "rope_interleave", not llama)
+    spec = RopeSpec(width, theta)
     if kind == "default":
         return spec
     spec = replace(spec, kind=kind, factor=rope.number("factor"))
@@ -308,25 +312,26 @@ def _quantisation(config: _Fields) -> QuantSpec | None:
         quant.one_of("bits", 4)
         quant.one_of("zero_point", True)
         quant.one_of("version", "gemm", "GEMM")
-        return QuantSpec(method, quant.one_of("group_size", 128, 64, 32), skipped=skipped)
+        return QuantSpec(method, quant.one_of("group_size", 128, 64, 32), skipped=skipped, zero_points=True)
     quant.one_of("format", "pack-quantized")
     for option in ("kv_cache_scheme", "sparsity_config", "transform_config"):
         quant.one_of(option, {})
     groups = quant.child("config_groups")
-    sizes = {_int4_group(groups.child(name)) for name in groups.values}
-    if len(sizes) != 1:
-        raise ConfigError(f"{groups.where} must give one group_size for all weights, not {sorted(sizes)}.")
-    return QuantSpec(method, sizes.pop(), skipped=skipped)
+    schemes = {_int4_scheme(groups.child(name)) for name in groups.values}
+    if len(schemes) != 1:
+        raise ConfigError(f"{groups.where} must give all weights the same group_size and symmetric.")
+    return replace(schemes.pop(), skipped=skipped)
 
 
-def _int4_group(scheme: _Fields) -> int:
+def _int4_scheme(scheme: _Fields) -> QuantSpec:
     weights = scheme.child("weights")
     for option in ("input_activations", "output_activations"):
         scheme.one_of(option, {})
-    for option, value in ("num_bits", 4), ("type", "int"), ("symmetric", True), ("strategy", "group"):
+    for option, value in ("num_bits", 4), ("type", "int"), ("strategy", "group"):
         weights.one_of(option, value)
     weights.one_of("actorder", False, "weight", "static")
-    return int(weights.one_of("group_size", 128, 64, 32))
+    group, symmetric = weights.one_of("group_size", 128, 64, 32), weights.one_of("symmetric", True, False)
+    return QuantSpec("compressed-tensors", group, zero_points=not symmetric)
 
 
 def _eos_token_ids(folder: Path, *configs: _Fields) -> tuple[int, ...]:

@@ -1,0 +1,93 @@
+"""Random weights in a checkpoint's own format, for measuring speed without a download.
+
+Each row is a window into one table of random numbers, placed by the tensor's name and the row's
+number. So every device and every cut of a tensor agree, which a GPU's generator does not promise.
+"""
+
+import hashlib
+import re
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from latentserve.model_spec import ModelSpec
+from latentserve.models.checkpoint import Stored
+
+WINDOWS = 1 << 20
+E4M3_SPREAD = 64.0
+CODE_SPREAD = 4.4
+"""The standard deviation of a 4-bit code less its zero."""
+
+NEVER_QUANTISED = ("lm_head", "embed_tokens", ".gate", "eh_proj", "weights_proj")
+QUANTISED = ("weight_scale_inv", "qweight", "weight_packed")
+
+
+class DummyWeights:
+    def __init__(self, spec: ModelSpec) -> None:
+        self.spec = spec
+        self.tables: dict[tuple[str, torch.device], Tensor] = {}
+
+    def __contains__(self, name: str) -> bool:
+        module, _, suffix = name.rpartition(".")
+        quant = self.spec.quantisation
+        if suffix in QUANTISED:
+            if quant is None or module.endswith(NEVER_QUANTISED):
+                return False
+            return not any(_matches(pattern, module) for pattern in quant.skipped)
+        if suffix == "weight_zero_point":
+            return quant is not None and quant.zero_points
+        return suffix == "weight" and not (module == "lm_head" and self.spec.tied_embeddings)
+
+    def check(self, stored: Stored) -> torch.dtype:
+        return stored.dtype
+
+    def identity(self) -> str:
+        return "dummy"
+
+    def read(self, stored: Stored, rows: range, columns: range, device: torch.device) -> Tensor:
+        module, _, suffix = stored.name.rpartition(".")
+        if stored.dtype == torch.int32:
+            kind = "codes" if suffix in QUANTISED else "zeros"
+        else:
+            kind = "e4m3" if stored.dtype == torch.float8_e4m3fn else "normal"
+        if (kind, device) not in self.tables:
+            self.tables[kind, device] = _table(kind).to(device)
+        seed = int.from_bytes(hashlib.sha256(stored.name.encode()).digest()[:8], "little")
+        first, step = seed % WINDOWS + columns.start, (seed >> 32) % WINDOWS | 1
+        starts = torch.arange(first + rows.start * step, first + rows.stop * step, step, device=device)
+        values = self.tables[kind, device].unfold(0, len(columns), 1)[starts % WINDOWS]
+        if kind != "normal":
+            return values.view(stored.dtype)
+        if len(stored.shape) == 1:
+            return values * 0.01 + (suffix == "weight")
+        if suffix == "weight":
+            return values.mul_(self._spread(module, stored.shape[1])).to(stored.dtype)
+        assert self.spec.quantisation is not None
+        inputs = stored.shape[0 if suffix == "scales" else 1] * self.spec.quantisation.group
+        scale = self._spread(module, inputs) / (E4M3_SPREAD if suffix == "weight_scale_inv" else CODE_SPREAD)
+        return values.mul_(0.1).add_(1).mul_(scale).to(stored.dtype)
+
+    def _spread(self, module: str, inputs: int) -> float:
+        """Layers add little to the embedding, or all tokens would drift together to the same experts."""
+        if module.endswith("embed_tokens") and not self.spec.tied_embeddings:
+            return 1.0
+        return (inputs * (2 * self.spec.layers if module.endswith(("o_proj", "down_proj")) else 1)) ** -0.5
+
+
+def _matches(pattern: str, module: str) -> bool:
+    return (
+        bool(re.match(pattern[3:], module))
+        if pattern.startswith("re:")
+        else f"{pattern.strip('.')}." in f"{module}."
+    )
+
+
+def _table(kind: str) -> Tensor:
+    """Twice `WINDOWS` values, the second half repeating the first so that windows wrap round."""
+    random = np.random.RandomState(0)  # its stream is frozen across numpy releases
+    if kind in ("codes", "zeros"):  # centred on 8: weights with a mean would swamp the states
+        nibbles = random.randint(*((1, 16) if kind == "codes" else (7, 10)), (2, 4 * WINDOWS), np.uint8)
+        return torch.from_numpy(nibbles[0] | nibbles[1] << 4).view(torch.int32).repeat(2)
+    values = torch.from_numpy(random.standard_normal(WINDOWS)).float().repeat(2)
+    return (values * E4M3_SPREAD).to(torch.float8_e4m3fn).view(torch.uint8) if kind == "e4m3" else values

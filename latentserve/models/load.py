@@ -1,0 +1,109 @@
+"""Building one rank's model from a checkpoint, or only sizing it."""
+
+import hashlib
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import torch
+
+from latentserve.errors import ConfigError
+from latentserve.kernels.layout import RowLayout, storage_dtype
+from latentserve.kernels.target import Target
+from latentserve.model_spec import ModelSpec
+from latentserve.models.checkpoint import Checkpoint, Source, shards
+from latentserve.models.decoder import Decoder
+from latentserve.models.dummy import DummyWeights
+from latentserve.models.interface import Model
+from latentserve.models.loader import Loader
+from latentserve.models.ranks import Ranks
+from latentserve.models.rope import rope_table
+from latentserve.page_hash import PAGE_SIZE
+
+DTYPES = {
+    "bfloat16": torch.bfloat16,
+    "float16": torch.float16,
+    "half": torch.float16,
+    "float32": torch.float32,
+}
+
+
+@dataclass(frozen=True)
+class ModelOptions:
+    device: torch.device
+    dtype: torch.dtype
+    kv_cache_dtype: str
+    target: Target
+    max_model_len: int
+    dummy: bool = False
+    draft: bool = False
+    ranks: Ranks = field(default_factory=Ranks)
+    progress: Callable[[], None] = lambda: None  # called for each tensor, on the caller's thread
+
+
+@dataclass(frozen=True)
+class LoadedModel:
+    model: Model
+    weights_id: str  # equal on every host and at every parallel size
+    layout: RowLayout
+    heads: int  # this rank's that read the same row
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """What one rank holds."""
+
+    weight_bytes: int
+    page_bytes: int  # of one page, in all planes
+
+
+def choose_dtype(spec: ModelSpec, name: str, device: torch.device) -> torch.dtype:
+    """The type of activations that `--dtype` asks for."""
+    if name == "auto":
+        if device.type == "cpu":
+            return torch.float32
+        return torch.float16 if spec.dtype == "float16" else torch.bfloat16
+    if name not in DTYPES:
+        raise ConfigError(f"--dtype {name!r} is unknown. Use auto, {', '.join(DTYPES)}.")
+    return DTYPES[name]
+
+
+def load_model(folder: Path, spec: ModelSpec, options: ModelOptions) -> LoadedModel:
+    source = DummyWeights(spec) if options.dummy else Checkpoint(Path(folder))
+    try:
+        model, loader = build(source, spec, options, options.device)
+        model.rope_table.copy_(rope_table(spec.rope, len(model.rope_table)))
+        loader.fill(options.progress)
+    except torch.OutOfMemoryError as error:
+        needed = measure_model(folder, spec, options).weight_bytes / 2**30
+        raise ConfigError(
+            f"This rank's {needed:.1f} GiB of weights do not fit in the free memory of {options.device}. "
+            "Free the GPU, raise --tensor-parallel-size, or use a quantised checkpoint."
+        ) from error
+    weights_id = hashlib.sha256(f"{spec.identity} {source.identity()}".encode()).hexdigest()
+    attention = model.layers[0].attention
+    return LoadedModel(model, weights_id, attention.layout, attention.heads)
+
+
+def measure_model(folder: Path, spec: ModelSpec, options: ModelOptions) -> Footprint:
+    """Needs no device and no process group. Until the shards are all there, the config alone decides."""
+    paths = [] if options.dummy else shards(Path(folder))
+    source = Checkpoint(Path(folder)) if paths and all(map(Path.exists, paths)) else DummyWeights(spec)
+    model, loader = build(source, spec, options, torch.device("meta"))
+    return Footprint(loader.bytes + model.rope_table.nbytes, sum(plane.page_bytes for plane in model.planes))
+
+
+def build(
+    source: Source, spec: ModelSpec, options: ModelOptions, device: torch.device
+) -> tuple[Decoder, Loader]:
+    """The model with its tensors checked and allocated, and the loader that can fill them."""
+    if options.ranks.tensor_size > spec.heads:
+        raise ConfigError(
+            f"--tensor-parallel-size {options.ranks.tensor_size} exceeds the model's {spec.heads} heads. "
+            "Lower it, and use --data-parallel-size for the other GPUs."
+        )
+    positions = (options.max_model_len or spec.max_positions) + PAGE_SIZE  # drafts run past the last token
+    table = torch.empty(positions, spec.rope.width, dtype=torch.float32, device=device)
+    loader = Loader(source, spec, options.ranks, options.target, table.device, options.dtype)
+    storage = storage_dtype(options.kv_cache_dtype, options.dtype)
+    return Decoder(loader, table, storage, draft=options.draft), loader

@@ -1,0 +1,158 @@
+"""Giving layers their weights.
+
+Layers ask for what they need and get empty tensors, each checked against the checkpoint. `fill` then
+reads them all in parallel. So a bad checkpoint is refused before any weight is read, and on the meta
+device the same code sizes a model that no machine at hand could hold.
+"""
+
+import dataclasses
+import itertools
+import logging
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from latentserve.errors import ConfigError
+from latentserve.kernels.linear import linear
+from latentserve.kernels.target import Target
+from latentserve.kernels.weights import Weight, one_expert
+from latentserve.model_spec import ModelSpec
+from latentserve.models.checkpoint import READERS, Source, Stored
+from latentserve.models.formats import Dequantised, Format, Matrices, Part, Plain, find_format
+from latentserve.models.ranks import Ranks
+
+log = logging.getLogger(__name__)
+
+SECONDS_BETWEEN_REPORTS = 2.0
+
+
+class Loader:
+    def __init__(
+        self,
+        source: Source,
+        spec: ModelSpec,
+        ranks: Ranks,
+        target: Target,
+        device: torch.device,
+        dtype: torch.dtype,
+    ) -> None:
+        self.source, self.spec, self.ranks = source, spec, ranks
+        self.target, self.device, self.dtype = target, device, dtype
+        # What layers add to the residual stream overflows fp16 in DeepSeek's models.
+        self.residual_dtype = torch.float32 if dtype == torch.float16 else dtype
+        self.bytes = 0
+        self._reads: list[tuple[Callable[[], object], int]] = []
+
+    def format(self, part: Part) -> Format:
+        return find_format(self.source, part, self.spec.quantisation, self.dtype)
+
+    def vector(self, name: str, size: int, dtype: torch.dtype | None = None) -> Tensor:
+        stored = Stored(name, (size,), dtype or torch.bfloat16)
+        self.source.check(stored)
+        held = torch.empty(size, dtype=dtype or self.dtype, device=self.device)
+        self.bytes += held.nbytes
+        read = partial(self.source.read, stored, range(1), range(size), self.device)
+        self._reads.append((lambda: held.copy_(read()[0]), held.nbytes))
+        return held
+
+    def matrix(self, *parts: Part) -> Weight:
+        """The parts one below another, in the checkpoint's format."""
+        return self._hold(self._common_format([parts]), [parts], stacked=False)
+
+    def stack(self, matrices: Matrices) -> Weight:
+        """[matrices, outputs, inputs], in the checkpoint's format."""
+        return self._hold(self._common_format(matrices), matrices, stacked=True)
+
+    def plain(self, part: Part) -> Tensor:
+        """The part unquantised, whatever its format."""
+        found = self.format(part)
+        held = self._hold(
+            found if isinstance(found, Plain) else Dequantised(self.dtype, found), [[part]], stacked=False
+        )
+        assert isinstance(held, Tensor)
+        return held
+
+    def fill(self, progress: Callable[[], None]) -> None:
+        started = reported = time.monotonic()
+        done = 0
+        log.info("Loading %.2f GB of weights", self.bytes / 1e9)
+        pool = ThreadPoolExecutor(READERS, "load")
+        try:
+            for size in pool.map(_run, self._reads):
+                progress()
+                done += size
+                if time.monotonic() - reported >= SECONDS_BETWEEN_REPORTS:
+                    reported = time.monotonic()
+                    log.info("Loading weights: %d%% of %.2f GB", 100 * done // self.bytes, self.bytes / 1e9)
+        finally:
+            pool.shutdown(cancel_futures=True)
+            self._reads.clear()
+        if self.device.type == "cuda":
+            torch.cuda.synchronize(self.device)
+            torch.cuda.empty_cache()
+        log.info("Loaded %.2f GB of weights in %.1f s", self.bytes / 1e9, time.monotonic() - started)
+
+    def _common_format(self, matrices: Matrices) -> Format:
+        first = matrices[0][0]
+        common = self.format(first)
+        for part in itertools.chain(*matrices):
+            if (found := self.format(part)) != common:
+                for stored in (*common.stored(first), *found.stored(part)):
+                    self.source.check(stored)  # a missing tensor is the likelier cause
+                raise ConfigError(
+                    f"{first.module} and {part.module} run as one matrix, but are quantised differently. "
+                    "Use a checkpoint that treats them alike."
+                )
+        return common
+
+    def _hold(self, format: Format, matrices: Matrices, *, stacked: bool) -> Weight:
+        shape = sum(len(part.rows) for part in matrices[0]), len(matrices[0][0].columns)
+        weight = format.empty((len(matrices), *shape) if stacked else shape, matrices, self.device)
+        size = _bytes(weight)
+        self.bytes += size
+
+        def read(index: int, part: Part, row: int) -> None:
+            format.fill(self.source, part, one_expert(weight, index) if stacked else weight, row)
+
+        for index, parts in enumerate(matrices):
+            row = 0
+            for part in parts:
+                for stored in format.stored(part):
+                    self.source.check(stored)
+                self._reads.append((partial(read, index, part, row), size // len(matrices) // len(parts)))
+                row += len(part.rows)
+        return weight
+
+
+class Projections:
+    """Linear layers with one input. Neighbours in the same format share a launch."""
+
+    def __init__(self, loader: Loader, *parts: Part) -> None:
+        self.target = loader.target
+        runs = [list(run) for _, run in itertools.groupby(parts, loader.format)]
+        self.runs = [(loader.matrix(*run), [len(part.rows) for part in run]) for run in runs]
+
+    def __call__(self, x: Tensor) -> list[Tensor]:
+        """[tokens, outputs] for each part, with strided rows."""
+        return [
+            out
+            for weight, sizes in self.runs
+            for out in linear(self.target, x, weight).split_with_sizes(sizes, 1)
+        ]
+
+
+def _run(job: tuple[Callable[[], object], int]) -> int:
+    with torch.inference_mode():
+        job[0]()
+    return job[1]
+
+
+def _bytes(weight: Weight) -> int:
+    if isinstance(weight, Tensor):
+        return weight.nbytes
+    held = (getattr(weight, field.name) for field in dataclasses.fields(weight))
+    return sum(tensor.nbytes for tensor in held if isinstance(tensor, Tensor))

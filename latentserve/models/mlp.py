@@ -1,0 +1,106 @@
+"""The feed-forward half of a layer: one gated MLP, or a mixture of experts."""
+
+import torch
+from torch import Tensor
+
+from latentserve.errors import ConfigError
+from latentserve.kernels.experts import expert_mlp
+from latentserve.kernels.linear import gated_linear, linear
+from latentserve.kernels.routing import Routing, route
+from latentserve.models.context import Context
+from latentserve.models.formats import Part, part
+from latentserve.models.loader import Loader
+from latentserve.models.ranks import cut
+
+
+class Mlp:
+    """Cut across the attention group."""
+
+    def __init__(self, loader: Loader, name: str, width: int) -> None:
+        self.target, self.out_dtype = loader.target, loader.residual_dtype
+        held = _cut_width(name, width, loader.ranks.tensor_rank, loader.ranks.tensor_size)
+        gate, up, down = _parts(name, loader.spec.hidden_size, width, held)
+        self.gate_up, self.down = loader.matrix(gate, up), loader.matrix(down)
+
+    def partial_sum(self, x: Tensor) -> Tensor:
+        return linear(self.target, gated_linear(self.target, x, self.gate_up), self.down, self.out_dtype)
+
+    def __call__(self, x: Tensor, context: Context) -> Tensor:
+        return context.ranks.add_up(self.partial_sum(x))
+
+
+class Experts:
+    """Spread over the whole world: a rank has some whole experts, or a slice of every one."""
+
+    def __init__(self, loader: Loader, name: str) -> None:
+        spec, hidden, ranks = loader.spec.experts, loader.spec.hidden_size, loader.ranks
+        assert spec is not None
+        self.target, self.out_dtype = loader.target, loader.residual_dtype
+        self.router = loader.plain(part(f"{name}.gate", spec.count, hidden))
+        self.bias = (
+            loader.vector(f"{name}.gate.e_score_correction_bias", spec.count, torch.float32)
+            if spec.sigmoid
+            else None
+        )
+        whole = ranks.expert_parallel and ranks.world_size > 1
+        if whole and ranks.world_size > spec.count:
+            raise ConfigError(f"{spec.count} experts cannot fill {ranks.world_size} ranks. Use fewer ranks.")
+        self.held = cut(spec.count, ranks.world_rank, ranks.world_size) if whole else range(spec.count)
+        width = (
+            range(spec.width) if whole else _cut_width(name, spec.width, ranks.world_rank, ranks.world_size)
+        )
+        experts = [_parts(f"{name}.experts.{index}", hidden, spec.width, width) for index in self.held]
+        # Stored after the routed experts, shared ones cost no launch of their own.
+        shared_name, shared_width = f"{name}.shared_experts", spec.shared * spec.width
+        shared = [
+            _parts(shared_name, hidden, shared_width, range(start + width.start, start + width.stop))
+            for start in range(0, shared_width, spec.width)
+        ]
+        self.shared = None
+        if shared and (whole or list(map(loader.format, shared[0])) != list(map(loader.format, experts[0]))):
+            self.shared, shared = Mlp(loader, shared_name, shared_width), []
+        self.gate_up = loader.stack([parts[:2] for parts in experts + shared])
+        self.down = loader.stack([parts[2:] for parts in experts + shared])
+        self.routing = Routing(
+            spec.active,
+            spec.sigmoid,
+            spec.groups,
+            spec.kept_groups,
+            spec.renormalise,
+            spec.scale,
+            len(shared),
+        )
+
+    def __call__(self, x: Tensor, context: Context) -> Tensor:
+        ranks = context.ranks
+        shared = self.shared.partial_sum(x) if self.shared else None
+        if not ranks.pools_tokens:
+            return ranks.add_up(self._partial_sum(x, context, shared))
+        pooled = self._partial_sum(ranks.pool(x), context, None)
+        if shared is not None:
+            pooled.unflatten(0, (ranks.data_size, -1))[ranks.data_rank, : len(x)].add_(shared)
+        return ranks.unpool(pooled, len(x))
+
+    def _partial_sum(self, x: Tensor, context: Context, add: Tensor | None) -> Tensor:
+        logits = linear(self.target, x, self.router, torch.float32)
+        picks, weights = route(self.target, logits, self.bias, self.routing, context.padding)
+        return expert_mlp(
+            self.target, x, self.gate_up, self.down, picks, weights,
+            first=self.held.start, add=add, out_dtype=self.out_dtype,
+        )  # fmt: skip
+
+
+def _parts(name: str, hidden: int, width: int, held: range) -> tuple[Part, Part, Part]:
+    return (
+        part(f"{name}.gate_proj", width, hidden, held),
+        part(f"{name}.up_proj", width, hidden, held),
+        part(f"{name}.down_proj", hidden, width, columns=held),
+    )
+
+
+def _cut_width(name: str, width: int, rank: int, size: int) -> range:
+    """Cuts fall on the edges of quantisation blocks if each rank can have one, even if that is uneven."""
+    for unit in (128, 64, 32, 16, 1):
+        if width // unit >= size:
+            return cut(width, rank, size, unit)
+    raise ConfigError(f"{name} is {width} wide, and cannot be cut for {size} ranks. Use fewer ranks.")

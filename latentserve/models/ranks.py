@@ -1,0 +1,84 @@
+"""This process's place in a deployment, and the collectives that the layers use.
+
+A collective is issued whenever its group is given, even a group of one. Every shape is fixed by the
+number of tokens, so a CUDA graph can hold them all.
+"""
+
+from dataclasses import dataclass
+
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Ranks:
+    """An attention group has `tensor_size` consecutive ranks of the world, and there are `data_size`."""
+
+    tensor_rank: int = 0
+    tensor_size: int = 1
+    data_rank: int = 0
+    data_size: int = 1
+    expert_parallel: bool = False
+    tensor_group: dist.ProcessGroup | None = None
+    world_group: dist.ProcessGroup | None = None
+
+    @property
+    def world_rank(self) -> int:
+        return self.data_rank * self.tensor_size + self.tensor_rank
+
+    @property
+    def world_size(self) -> int:
+        return self.data_size * self.tensor_size
+
+    @property
+    def pools_tokens(self) -> bool:
+        """Whether tokens cross the world to meet the experts. A world of one rehearses that too."""
+        return self.world_group is not None and (self.data_size > 1 or self.world_size == 1)
+
+    def share(self, count: int) -> range:
+        """This rank's part of `count` things for `join`. The last ranks' may be short, or empty."""
+        size = self.share_size(count)
+        return range(count)[self.tensor_rank * size : (self.tensor_rank + 1) * size]
+
+    def share_size(self, count: int) -> int:
+        return -(-count // self.tensor_size)
+
+    def add_up(self, partial: Tensor) -> Tensor:
+        """The sum over the attention group, in place."""
+        if self.tensor_group is not None:
+            dist.all_reduce(partial, group=self.tensor_group)
+        return partial
+
+    def join(self, share: Tensor, count: int) -> Tensor:
+        """[count, ...] from each rank's `share` of it."""
+        return _gather(_padded(share, self.share_size(count)), self.tensor_group)[:count]
+
+    def pool(self, x: Tensor, fill: int = 0) -> Tensor:
+        """Every group's x [tokens, ...] in turn, each padded with `fill` to a multiple of its ranks."""
+        own = self.share(len(x))
+        return _gather(_padded(x[own.start : own.stop], self.share_size(len(x)), fill), self.world_group)
+
+    def unpool(self, partial: Tensor, tokens: int) -> Tensor:
+        """This group's tokens of a pooled tensor, summed over the world."""
+        share = partial.new_empty(self.share_size(tokens), *partial.shape[1:])
+        dist.reduce_scatter_tensor(share, partial, group=self.world_group)
+        return self.join(share, tokens)
+
+
+def cut(count: int, rank: int, size: int, unit: int = 1) -> range:
+    """One of `size` nearly equal runs of `count` things, each starting on a multiple of `unit`."""
+    units = -(-count // unit)
+    return range(count)[units * rank // size * unit : units * (rank + 1) // size * unit]
+
+
+def _padded(x: Tensor, rows: int, fill: int = 0) -> Tensor:
+    return x if len(x) == rows else F.pad(x, (0, 0) * (x.dim() - 1) + (0, rows - len(x)), value=fill)
+
+
+def _gather(share: Tensor, group: dist.ProcessGroup | None) -> Tensor:
+    if group is None:
+        return share
+    whole = share.new_empty(group.size() * len(share), *share.shape[1:])
+    dist.all_gather_into_tensor(whole, share.contiguous(), group=group)
+    return whole
