@@ -64,7 +64,7 @@ class Client:
         """The `StatusResponse` as plain data, with every field present."""
         request = StatusRequest(request_id=request_id)
         with _plain_errors():
-            return _plain(self._stub.Status(request, timeout=timeout, metadata=self._metadata))
+            return plain(self._stub.Status(request, timeout=timeout, metadata=self._metadata))
 
     def close(self) -> None:
         self._channel.close()
@@ -103,7 +103,7 @@ class AsyncClient:
     async def status(self, request_id: str = "", *, timeout: float | None = 10) -> dict[str, Any]:
         request = StatusRequest(request_id=request_id)
         with _plain_errors():
-            return _plain(await self._stub.Status(request, timeout=timeout, metadata=self._metadata))
+            return plain(await self._stub.Status(request, timeout=timeout, metadata=self._metadata))
 
     async def close(self) -> None:
         await self._channel.close()
@@ -164,10 +164,10 @@ def _plain_errors() -> Iterator[None]:
         raise CallFailed(error.code(), error.details() or "") from None
 
 
-def _plain(value: Any) -> Any:
-    """Like `MessageToDict`, which would turn 64-bit counters into strings."""
+def plain(value: Any) -> Any:
+    """A message as dicts and lists. `MessageToDict` would turn 64-bit counters into strings."""
     if isinstance(value, Message):
-        return {field.name: _plain(getattr(value, field.name)) for field in value.DESCRIPTOR.fields}
+        return {field.name: plain(getattr(value, field.name)) for field in value.DESCRIPTOR.fields}
     if isinstance(value, str | int | float):
         return value
-    return dict(value) if hasattr(value, "items") else [_plain(item) for item in value]
+    return dict(value) if hasattr(value, "items") else [plain(item) for item in value]

@@ -1,0 +1,144 @@
+"""The one request path, under both fronts: `accept` a query, then stream its `answer`."""
+
+import asyncio
+import logging
+import time
+from collections.abc import AsyncGenerator, Iterator, Sequence
+from contextlib import contextmanager
+
+from latentserve.errors import Overloaded, Unavailable
+from latentserve.gateway import limits
+from latentserve.gateway.detokenizer import Detokenizer
+from latentserve.gateway.failures import classify
+from latentserve.gateway.generation import Backend, Generation
+from latentserve.gateway.intake import Intake, Order
+from latentserve.gateway.query import Delta, Ending, Query
+from latentserve.logs import for_request
+
+log = logging.getLogger(__name__)
+
+STOPPING = "This gateway is stopping. Send the request to another."
+
+
+class Gateway:
+    def __init__(self, backend: Backend, intake: Intake) -> None:
+        self.backend, self.intake = backend, intake
+        self.settings, self.fleet, self.metrics = backend.settings, backend.fleet, backend.metrics
+        self.requests = 0
+        self.draining = False
+        self._generations: set[Generation] = set()
+        self._idle = asyncio.Event()
+        self.metrics.active.set_function(lambda: self.requests)
+
+    @property
+    def serving(self) -> bool:
+        return not self.draining and bool(self.fleet.ready())
+
+    @property
+    def context(self) -> int:
+        """Most tokens of prompt and answer. Until a worker is there to say, an upper bound."""
+        own = self.settings.max_model_len
+        workers = max((link.report.max_model_len for link in self.fleet.ready()), default=0)
+        return min(own, workers) if own and workers else own or workers or self.intake.spec.max_positions
+
+    @contextmanager
+    def admit(self, count: int = 1) -> Iterator[None]:
+        """Hold places for `count` requests around `accept` and `answer`, and count their failures."""
+        try:
+            if self.draining:
+                raise Unavailable(STOPPING)
+            if self.requests + count > self.settings.max_concurrent_requests:
+                limit = self.settings.max_concurrent_requests
+                raise Overloaded(f"This gateway takes {limit} requests at once. Try again later.")
+            self.requests += count
+            try:
+                yield
+            finally:
+                self.requests -= count
+                if self.draining and not self.requests:
+                    self._idle.set()
+        except BaseException as error:
+            self.metrics.requests.labels(classify(error).name).inc()
+            raise
+
+    async def accept(self, queries: Sequence[Query]) -> list[Order]:
+        for query in queries:
+            limits.check(query, self.intake.spec.vocab_size, self.context)
+        deadline = time.monotonic() + self.settings.worker_wait
+        while not self.fleet.ready():  # the context limit is the workers'
+            if self.draining or time.monotonic() >= deadline:
+                raise Unavailable(STOPPING if self.draining else self.fleet.why_none())
+            await self.fleet.changed(min(1.0, deadline - time.monotonic()))
+        context = self.context
+        return await asyncio.to_thread(lambda: [self.intake.order(query, context) for query in queries])
+
+    async def answer(self, order: Order, arrived: float) -> AsyncGenerator[Delta, None]:
+        """Ends with a delta that has an `ending`, or raises. Closing it frees the workers."""
+        generation = Generation(self.backend, order.request, order.cache_salt)
+        self._generations.add(generation)
+        detokenizer = Detokenizer(self.intake.pieces, order.request.sampling, order.stop)
+        began = 0.0
+        try:
+            while not detokenizer.finish_reason:
+                delta = Delta(*detokenizer.feed(await generation.take()))
+                if not began:
+                    assert generation.first
+                    began = time.monotonic()
+                    delta.prompt_logprobs = generation.first.prompt_logprobs
+                    self.metrics.first_token.observe(began - arrived)
+                if detokenizer.finish_reason:
+                    generation.close()
+                    delta.ending = _ending(order, generation, detokenizer.finish_reason, detokenizer.count)
+                    self._record(order, delta.ending, arrived, began)
+                yield delta
+        except Exception as error:
+            # Only the kind: a message may quote the client's schema.
+            for_request(log, order.request.id).warning("Failed: %s.", classify(error).name)
+            raise
+        finally:
+            generation.close()
+            self._generations.discard(generation)
+
+    async def drain(self) -> None:
+        """Take nothing new, let running requests finish for a while, and then fail the rest."""
+        self.draining = True
+        if self.requests:
+            log.info("Waiting up to %g s for %d requests.", self.settings.drain_timeout, self.requests)
+            try:
+                await asyncio.wait_for(self._idle.wait(), self.settings.drain_timeout)
+            except TimeoutError:
+                for generation in self._generations:
+                    generation.close(Unavailable(STOPPING))
+
+    def _record(self, order: Order, ending: Ending, arrived: float, began: float) -> None:
+        now, metrics = time.monotonic(), self.metrics
+        metrics.requests.labels(ending.reason).inc()
+        metrics.prompt_tokens.inc(ending.prompt_tokens)
+        metrics.cached_tokens.inc(ending.cached_tokens)
+        metrics.completion_tokens.inc(ending.completion_tokens)
+        metrics.duration.observe(now - arrived)
+        if ending.completion_tokens > 1:
+            metrics.token_gap.observe((now - began) / (ending.completion_tokens - 1))
+        for_request(log, order.request.id).info(
+            "%d prompt tokens on %s, %d tokens on %s, %.2f s, ended by %s.",
+            *(ending.prompt_tokens, ending.prefill_worker, ending.completion_tokens, ending.decode_worker),
+            *(now - arrived, ending.reason),
+        )
+
+
+def _ending(order: Order, generation: Generation, reason: str, count: int) -> Ending:
+    first, last = generation.first, generation.attempt
+    assert first and last
+    prefill = last.prefill or last.worker
+    return Ending(
+        reason=str(reason),
+        prompt_tokens=len(order.request.prompt),
+        completion_tokens=count,
+        cached_tokens=first.cached_tokens,
+        prefill_worker=prefill.id,
+        decode_worker=last.worker.id if last.committed.transport else prefill.id,
+        transport=last.committed.transport,
+        bytes_transferred=last.committed.bytes,
+        pages_transferred=last.committed.pages,
+        attempts=generation.attempts,
+    )

@@ -1,0 +1,54 @@
+"""The HTTP API."""
+
+from collections.abc import Awaitable, Callable
+
+from aiohttp import web
+
+from latentserve.client import plain
+from latentserve.gateway.core import Gateway
+from latentserve.gateway.failures import check_api_key, explain
+from latentserve.gateway.status import status
+
+Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
+
+
+class HttpFront:
+    def __init__(self, gateway: Gateway) -> None:
+        self._gateway = gateway
+        self.app = web.Application(middlewares=[self._guard])
+        self.app.add_routes(
+            [
+                web.get("/health", self._health),
+                web.get("/metrics", self._metrics),
+                web.get("/status", self._status),
+            ]
+        )
+
+    @web.middleware
+    async def _guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        try:
+            if request.path != "/health":
+                check_api_key(self._gateway.settings.api_key, request.headers.get("Authorization", ""))
+            return await handler(request)
+        except web.HTTPException:
+            raise
+        except Exception as error:
+            kind, message = explain(error)
+            return web.json_response({"error": {"message": message}}, status=kind.http)
+
+    async def _health(self, request: web.Request) -> web.Response:
+        gateway = self._gateway
+        if gateway.serving:
+            return web.json_response({"status": "serving"})
+        loading = any(link.state == "loading" for link in gateway.fleet.links.values())
+        state = "draining" if gateway.draining else "loading" if loading else "unavailable"
+        return web.json_response({"status": state}, status=503)
+
+    async def _status(self, request: web.Request) -> web.Response:
+        return web.json_response(plain(await status(self._gateway, request.query.get("request_id", ""))))
+
+    async def _metrics(self, request: web.Request) -> web.Response:
+        metrics, roles = self._gateway.metrics, [link.record.role for link in self._gateway.fleet.ready()]
+        for role in ("prefill", "decode"):
+            metrics.workers.labels(role).set(roles.count(role) + roles.count("both"))
+        return web.Response(body=metrics.render(), headers={"Content-Type": metrics.content_type})

@@ -1,0 +1,122 @@
+"""A gateway process: start, serve, drain."""
+
+import asyncio
+import logging
+import ssl
+from collections.abc import Coroutine
+from contextlib import AsyncExitStack
+from pathlib import Path
+from typing import Any
+
+import grpc
+from aiohttp import web
+
+from latentserve import security
+from latentserve.errors import ConfigError
+from latentserve.gateway import grpc_front
+from latentserve.gateway.core import Gateway
+from latentserve.gateway.fleet import Fleet
+from latentserve.gateway.generation import Backend
+from latentserve.gateway.http_front import HttpFront
+from latentserve.gateway.intake import Intake
+from latentserve.gateway.routing import Router
+from latentserve.gateway.settings import GatewaySettings
+from latentserve.kvtransfer.directory import Directory
+from latentserve.metrics import GatewayMetrics
+from latentserve.model_spec import find_model, read_spec
+
+log = logging.getLogger(__name__)
+
+GRACE_SECONDS = 1.0  # for the last messages to leave
+
+
+async def run(settings: GatewaySettings, stop: asyncio.Event) -> None:
+    """Serve until `stop` is set, then drain."""
+    _check(settings)
+    ssl_context, credentials = _tls(settings)
+    async with AsyncExitStack() as stack:
+        # Ports first, so that one in use is reported before a download.
+        http_socket = stack.enter_context(security.bind(settings.host, settings.port))
+        security.bind(settings.host, settings.grpc_port, "--grpc-port").close()
+        directory = Directory(settings.redis)
+        stack.push_async_callback(directory.close)
+        gateway = await _gateway(settings, directory)
+        following = _background(stack, gateway.fleet.run())
+
+        server = grpc_front.new_server(settings.api_key)
+        front = grpc_front.GrpcFront(gateway, server)
+        grpc_port = security.listen(server, settings.host, settings.grpc_port, credentials)
+        await front.publish_health()
+        await server.start()
+        stack.push_async_callback(server.stop, GRACE_SECONDS)
+        _background(stack, _keep_health(gateway, front))
+
+        runner = web.AppRunner(
+            HttpFront(gateway).app, access_log=None, handler_cancellation=True, shutdown_timeout=GRACE_SECONDS
+        )
+        await runner.setup()
+        stack.push_async_callback(runner.cleanup)
+        await web.SockSite(runner, http_socket, ssl_context=ssl_context).start()
+        addresses = (
+            security.join_address(settings.host, p) for p in (grpc_port, http_socket.getsockname()[1])
+        )
+        log.info("Listening for gRPC on %s and for HTTP on %s.", *addresses)
+
+        await asyncio.wait([following, _background(stack, stop.wait())], return_when=asyncio.FIRST_COMPLETED)
+        if following.done():
+            following.result()
+        gateway.draining = True
+        await front.publish_health()
+        await gateway.drain()
+
+
+async def _gateway(settings: GatewaySettings, directory: Directory) -> Gateway:
+    await directory.check()
+    folder = find_model(settings.model, weights=False)
+    intake = Intake(settings, folder, read_spec(folder))
+    fleet = Fleet(settings, directory, intake.spec.identity)
+    return Gateway(
+        Backend(settings, fleet, Router(directory, settings.cluster_secret), GatewayMetrics()), intake
+    )
+
+
+async def _keep_health(gateway: Gateway, front: grpc_front.GrpcFront) -> None:
+    while True:
+        await front.publish_health()
+        await gateway.fleet.changed(timeout=1.0)
+
+
+def _background(stack: AsyncExitStack, job: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:
+    task = asyncio.create_task(job)
+    stack.push_async_callback(asyncio.wait, [task])
+    stack.callback(task.cancel)
+    return task
+
+
+def _check(settings: GatewaySettings) -> None:
+    if not settings.redis:
+        raise ConfigError("A gateway finds its workers through Redis. Give its URL with --redis.")
+    key = settings.api_key
+    if not (key.isascii() and key.isprintable()) or key != key.strip():
+        raise ConfigError("--api-key must be printable ASCII with no space at either end, as it is a header.")
+    if not key and not security.is_loopback(settings.host):
+        log.warning("Anyone who reaches %s can use the model. Set --api-key to prevent that.", settings.host)
+    security.cluster_ssl_context(settings, server=False)  # a bad file is reported now, not at every link
+
+
+def _tls(settings: GatewaySettings) -> tuple[ssl.SSLContext | None, grpc.ServerCredentials | None]:
+    files = (settings.ssl_keyfile, settings.ssl_certfile)
+    if not any(files):
+        return None, None
+    if not all(files):
+        raise ConfigError("TLS needs both --ssl-certfile and --ssl-keyfile.")
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    try:
+        context.load_cert_chain(settings.ssl_certfile, settings.ssl_keyfile, password="")
+    except OSError as error:
+        raise ConfigError(
+            f"Cannot load {settings.ssl_certfile} and {settings.ssl_keyfile}: {error}. "
+            "They must be PEM files: a certificate and its unencrypted key."
+        ) from None
+    key, certificate = (Path(file).read_bytes() for file in files)
+    return context, grpc.ssl_server_credentials([(key, certificate)])
