@@ -1,7 +1,13 @@
 """Settings as frozen dataclasses. The command line makes a flag and a variable of each field."""
 
+import json
+import os
 from dataclasses import dataclass, field
 from typing import Any, Literal
+
+from latentserve.errors import ConfigError
+
+MAX_DRAFTS = 3
 
 KVCacheDtype = Literal["fp8", "fp8_e4m3", "fp8_ds_mla", "fp8_e5m2", "auto"]
 
@@ -51,7 +57,7 @@ class WorkerSettings(ServiceSettings):
     load_format: Literal["auto", "safetensors", "dummy"] = flag("auto", "dummy: seeded random weights.")
     kernels: str = flag("auto", "auto, portable, or an older GPU's variant such as sm_80.")
     enforce_eager: bool = flag(False, "Do not capture CUDA graphs.")
-    speculative_config: str = flag("", 'Draft with the MTP layer: \'{"num_speculative_tokens": 1}\'.')
+    speculative_config: str = flag("", "Draft with the MTP layer: '{\"num_speculative_tokens\": 1}'.")
 
     num_pages: int = flag(0, "Pages of 64 tokens in the pool. 0: as many as fit.", minimum=0)
     gpu_memory_utilization: float = flag(0.9, "Share of the GPU's memory to use.", minimum=0.01)
@@ -69,3 +75,31 @@ class WorkerSettings(ServiceSettings):
     tensor_parallel_size: int = flag(1, "Ranks that share each attention group's heads.", minimum=1)
     data_parallel_size: int = flag(1, "Attention groups, each with its own pool and requests.", minimum=1)
     enable_expert_parallel: bool = flag(False, "Give each rank whole experts, not a slice of each.")
+    distributed_backend: Literal["auto", "gloo"] = flag(
+        "auto", "auto: NCCL on GPUs. gloo is slow, but lets ranks share a GPU."
+    )
+
+
+def draft_count(settings: WorkerSettings) -> int:
+    """The drafts a step that `--speculative-config` asks for."""
+    if not settings.speculative_config:
+        return 0
+    example = """Write, for example, '{"num_speculative_tokens": 1}'."""
+    try:
+        config = json.loads(settings.speculative_config)
+    except ValueError as error:
+        raise ConfigError(f"--speculative-config is not JSON ({error}). {example}") from None
+    count = config.pop("num_speculative_tokens", None) if isinstance(config, dict) else None
+    if type(count) is not int or not 1 <= count <= MAX_DRAFTS:
+        raise ConfigError(f"--speculative-config needs 1 to {MAX_DRAFTS} speculative tokens. {example}")
+    model = config.pop("model", None)
+    if model is not None and os.path.realpath(str(model)) != os.path.realpath(settings.model):
+        raise ConfigError(
+            f"--speculative-config names the model {model!r}, but drafts come only from the served "
+            f'checkpoint\'s own MTP layer. Leave "model" out, or make it {settings.model!r}.'
+        )
+    if config.get("method") in ("mtp", "deepseek_mtp"):
+        del config["method"]
+    if config:
+        raise ConfigError(f"--speculative-config: {json.dumps(config)} is not supported. {example}")
+    return count

@@ -1,0 +1,145 @@
+"""The decode service: reserves pages, fetches and commits them, and streams the tokens that follow."""
+
+import asyncio
+import logging
+from dataclasses import dataclass
+
+from latentserve.engine import notices
+from latentserve.engine.sequence import Mode
+from latentserve.errors import InvalidRequest
+from latentserve.kvtransfer.fetch import Fetch
+from latentserve.kvtransfer.receiver import Receiver
+from latentserve.proto import worker_pb2 as pb
+from latentserve.security import cluster_ssl_context
+from latentserve.settings import WorkerSettings
+from latentserve.worker.attempts import Attempt, Attempts, Parts
+from latentserve.worker.connection import Connection
+from latentserve.worker.lifecycle import run_worker
+
+REMEMBERED_PEERS = 256
+"""Worker ids are new at each start, so the list of peers would otherwise grow for ever."""
+
+log = logging.getLogger(__name__)
+
+
+async def run(settings: WorkerSettings, stop: asyncio.Event) -> None:
+    await run_worker(settings, stop, "decode", DecodeAttempts)
+
+
+@dataclass
+class _Import:
+    """A hand-off that has not been committed. The pages and the token arrive in either order."""
+
+    blank: tuple[int, ...] | None = None  # the reserved pages that have to be fetched
+    source: str = ""
+    fetch: Fetch | None = None
+    landed: bool = False
+    token: int | None = None
+
+
+class DecodeAttempts(Attempts):
+    def __init__(self, parts: Parts) -> None:
+        super().__init__(parts)
+        self._receiver = Receiver(
+            parts.built.runner.pool.planes,
+            secret=parts.settings.cluster_secret,
+            fingerprint=parts.fingerprint,
+            transport=parts.settings.transport,
+            tls=cluster_ssl_context(parts.settings, server=False),
+        )
+        self._imports: dict[int, _Import] = {}
+        self._transports: dict[str, str] = {}
+        self._completed = self._bytes = 0
+
+    def obey(self, connection: Connection, command: pb.Command) -> None:
+        pending = self._imports.get(command.attempt)
+        match command.WhichOneof("kind"):
+            case "reserve":
+                if self.begin(connection, command.attempt, command.reserve, Mode.IMPORT):
+                    self._imports[command.attempt] = _Import()
+            case "fetch" if pending:
+                self._fetch(self.open[command.attempt], pending, command.fetch)
+            case "start" if pending:
+                pending.token = command.start.token
+                self._commit(self.open[command.attempt], pending)
+            case _:
+                super().obey(connection, command)
+
+    def hear_about(self, attempt: Attempt, notice: notices.Notice) -> None:
+        if isinstance(notice, notices.Admitted) and attempt.id in self._imports:
+            attempt.send(reserved=pb.Reserved(held_pages=notice.held, local=notice.computes))
+            if not notice.computes:
+                attempt.pages, self._imports[attempt.id].blank = notice.pages, notice.pages[notice.held :]
+                self.record(attempt, "reserved")
+                return
+            del self._imports[attempt.id]
+        super().hear_about(attempt, notice)
+
+    def _fetch(self, attempt: Attempt, pending: _Import, ticket: pb.Ticket) -> None:
+        if pending.blank is None or pending.fetch:
+            return
+        pending.source = ticket.worker_id
+        pending.fetch = self._receiver.fetch(attempt.id, ticket.data, pending.blank)
+        loop = asyncio.get_running_loop()
+        pending.fetch.result.add_done_callback(
+            lambda result: loop.call_soon_threadsafe(self._fetched, attempt, pending, result.exception())
+        )
+        self.record(attempt, "fetching")
+
+    def _fetched(self, attempt: Attempt, pending: _Import, error: Exception | None) -> None:
+        """No copy touches the pages any more."""
+        pending.landed = True
+        if attempt.ending:
+            self.release(attempt)
+        elif error:
+            self.fail(attempt, error)
+        else:
+            self._commit(attempt, pending)
+
+    def _commit(self, attempt: Attempt, pending: _Import) -> None:
+        """The commit point of a hand-off. Leaving `_imports` makes it happen at most once."""
+        if not (pending.fetch and pending.landed) or pending.token is None:
+            return
+        request = attempt.request
+        finished = request.sampling.finish_reason(pending.token, len(request.output) + 1)
+        if finished or pending.token >= self.parts.built.spec.vocab_size:
+            self.fail(attempt, InvalidRequest("Decoding cannot start from that token."))
+            return
+        del self._imports[attempt.id]
+        self.parts.engine.start(attempt.id, pending.token)
+        landed = pending.fetch.result.result()
+        attempt.send(
+            committed=pb.Committed(
+                bytes=landed.bytes,
+                pages=len(pending.blank or ()),
+                transport=landed.transport,
+                seconds=landed.seconds,
+            )
+        )
+        self.record(attempt, "running")
+        self._completed += 1
+        self._bytes += landed.bytes
+        self._note_transport(pending.source, landed.transport)
+
+    def _note_transport(self, source: str, transport: str) -> None:
+        if self._transports.pop(source, None) != transport:
+            log.info("Pages from %s come to %s by %s.", source, self.parts.worker_id, transport)
+        self._transports[source] = transport
+        if len(self._transports) > REMEMBERED_PEERS:
+            del self._transports[next(iter(self._transports))]
+
+    def release(self, attempt: Attempt) -> None:
+        pending = self._imports.get(attempt.id)
+        if pending and pending.fetch and not pending.landed:
+            pending.fetch.cancel()  # `_fetched` follows
+        else:
+            self._imports.pop(attempt.id, None)
+            super().release(attempt)
+
+    def describe(self, report: pb.Report) -> None:
+        report.open_handoffs = len(self._imports)
+        report.handoffs_completed, report.bytes_transferred = self._completed, self._bytes
+        report.transports.update(self._transports)
+
+    def close(self) -> None:
+        self._receiver.close()

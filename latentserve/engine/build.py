@@ -1,0 +1,146 @@
+"""From settings to a warmed-up runner: load the model, size the pool, capture the graphs."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+
+import torch
+
+from latentserve.engine import sizing
+from latentserve.engine.distributed import Placement, least
+from latentserve.engine.grammar import Grammars
+from latentserve.engine.limits import Limits
+from latentserve.engine.pool import page_bytes
+from latentserve.engine.rehearsal import Rehearsal, Speeds
+from latentserve.engine.runner import Runner
+from latentserve.errors import ConfigError
+from latentserve.kernels.target import find_target
+from latentserve.model_spec import ModelSpec, find_model, read_spec
+from latentserve.models.load import ModelOptions, choose_dtype, load_model
+from latentserve.page_hash import PAGE_SIZE, pages_for
+from latentserve.settings import WorkerSettings, draft_count
+from latentserve.vocabulary import load_vocabulary
+
+CHUNK_TOKENS = {"cuda": 8192, "cpu": 512}
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Built:
+    runner: Runner
+    spec: ModelSpec
+    traits: dict[str, str]  # what two workers must agree on to exchange pages
+    speeds: Speeds
+    device: str
+    kernels: str
+    graphs: bool
+    has_tokenizer: bool
+
+
+def build(
+    settings: WorkerSettings, placement: Placement, set_aside: int = 0, progress: Callable[[], None] = int
+) -> Built:
+    """`set_aside` is GPU memory that the caller will take later. `progress` may raise to give up."""
+    try:
+        return _build(settings, placement, set_aside, progress)
+    except torch.OutOfMemoryError:
+        raise ConfigError(
+            "The GPU ran out of memory at start-up. Free it, raise --tensor-parallel-size, or lower "
+            "--num-pages, --max-num-batched-tokens, --max-num-seqs or --max-model-len."
+        ) from None
+
+
+def _build(
+    settings: WorkerSettings, placement: Placement, set_aside: int, progress: Callable[[], None]
+) -> Built:
+    device, dummy = placement.device, settings.load_format == "dummy"
+    folder = find_model(settings.model, weights=not dummy)
+    spec = read_spec(folder)
+    limits = _limits(settings, spec, device)
+    options = ModelOptions(
+        device=device,
+        dtype=choose_dtype(spec, settings.dtype, device),
+        kv_cache_dtype=settings.kv_cache_dtype,
+        target=find_target(device, settings.kernels),
+        max_model_len=limits.max_rows + 1,
+        dummy=dummy,
+        draft=limits.drafts > 0,
+        ranks=placement.ranks,
+        progress=progress,
+    )
+    loaded = load_model(folder, spec, options)
+    grammars = Grammars(folder, spec)
+    make_runner = partial(Runner, loaded.model, spec, options, grammars=grammars)
+    size = page_bytes(loaded.model.planes)
+    pages = settings.num_pages or _pages_that_fit(
+        make_runner, limits, spec, size, settings, set_aside, device
+    )
+    swap_pages = 0 if placement.ranks.tensor_rank else int(settings.swap_space * sizing.GIB) // size
+    limits = sizing.fit_longest(replace(limits, pages=least(pages), swap_pages=swap_pages), settings)
+    log.info("The pool has %d pages of %d bytes: %d tokens.", limits.pages, size, limits.pages * PAGE_SIZE)
+    runner = make_runner(limits)
+    graphs = device.type == "cuda" and placement.capturable and not settings.enforce_eager
+    if graphs:
+        log.info("Compiling kernels and capturing CUDA graphs.")
+        runner.capture_graphs()
+    traits = {
+        "model": spec.identity,
+        "weights": loaded.weights_id,
+        "rows": f"{loaded.layout.storage}, {len(loaded.model.planes)} planes, {size} bytes a page",
+        "page_size": str(PAGE_SIZE),
+        "max_model_len": str(limits.max_model_len),
+    }
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu"
+    speeds = Rehearsal(runner, spec.vocab_size).speeds()
+    return Built(
+        runner,
+        spec,
+        traits,
+        speeds,
+        name,
+        options.target.path.value,
+        graphs,
+        load_vocabulary(folder) is not None,
+    )
+
+
+def _limits(settings: WorkerSettings, spec: ModelSpec, device: torch.device) -> Limits:
+    """With just enough pages for a rehearsal."""
+    if settings.max_model_len > spec.max_positions:
+        raise ConfigError(
+            f"--max-model-len {settings.max_model_len} is beyond the model's own limit. "
+            f"Use {spec.max_positions} or less."
+        )
+    max_model_len = settings.max_model_len or spec.max_positions
+    chunk_tokens = settings.max_num_batched_tokens or CHUNK_TOKENS[device.type]
+    return Limits(
+        pages=pages_for(chunk_tokens) + 1,
+        max_model_len=max_model_len,
+        seats=settings.max_num_seqs,
+        chunk_tokens=chunk_tokens,
+        max_queue=settings.max_queue,
+        drafts=draft_count(settings),
+        prefix_caching=settings.enable_prefix_caching,
+        local_prefill_below=settings.local_prefill_below,
+    )
+
+
+def _pages_that_fit(
+    make_runner: Callable[[Limits], Runner],
+    limits: Limits,
+    spec: ModelSpec,
+    size: int,
+    settings: WorkerSettings,
+    set_aside: int,
+    device: torch.device,
+) -> int:
+    if device.type != "cuda":
+        return sizing.cpu_pages(limits, size)
+    log.info("Measuring the memory that the longest prompt and the largest batch take.")
+    rehearsal = Rehearsal(make_runner(limits), spec.vocab_size)
+    pages = limits.pages + sizing.gpu_pages(rehearsal, size, settings.gpu_memory_utilization, set_aside)
+    del rehearsal
+    torch.cuda.empty_cache()
+    return pages

@@ -1,0 +1,144 @@
+"""The engine's one loop: schedule and launch a step, then collect the one before it."""
+
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from queue import Empty, SimpleQueue
+from typing import Any, Protocol
+
+from latentserve.engine.batch import Batch, Outcome
+from latentserve.engine.limits import Limits
+from latentserve.engine.notices import Notice, Written
+from latentserve.engine.scheduler import Counts, Scheduler
+from latentserve.engine.sequence import Mode, Phase, Sequence
+from latentserve.request import Request
+
+
+class Handle(Protocol):
+    def done(self) -> bool: ...
+
+    def collect(self, progress: Callable[[], None]) -> Outcome:
+        """Wait for the step, calling `progress` as its layers pass."""
+
+
+class Launcher(Protocol):
+    idle_wait: float | None  # how long it may go without a call to `launch`; None for ever
+
+    def launch(self, batch: Batch, written: Callable[[int, Any], None]) -> Handle | None:
+        """Queue a step, which may be empty. `written(planes, event)` follows each prefill layer."""
+
+    def leave(self) -> None:
+        """Return once no other rank needs this one."""
+
+
+@dataclass(frozen=True)
+class Load:
+    """A snapshot that other threads may read."""
+
+    waiting: int
+    queued_tokens: int
+    pages_free: int
+    pages_cached: int
+    pages_in_use: int
+    counts: Counts
+
+
+@dataclass(frozen=True)
+class _Launched:
+    handle: Handle
+    scheduled: bool  # else the step is padding, which keeps other attention groups company
+
+
+class Engine:
+    """`run` has a thread of its own. Every other method may be called from any thread, and never waits."""
+
+    def __init__(self, limits: Limits, launcher: Launcher, notify: Callable[[list[Notice]], object]) -> None:
+        self._scheduler = Scheduler(limits)
+        self._launcher = launcher
+        self._notify = notify
+        self._commands: SimpleQueue[Callable[[], None]] = SimpleQueue()
+        self._stopped = False
+        self._progressed: float | None = None
+        self.load = self._measure()
+
+    def submit(self, attempt: int, request: Request, mode: Mode) -> None:
+        self._commands.put(partial(self._scheduler.add, Sequence(attempt, request, mode)))
+
+    def start(self, attempt: int, token: int) -> None:
+        self._commands.put(partial(self._scheduler.start, attempt, token))
+
+    def end(self, attempt: int) -> None:
+        self._commands.put(partial(self._scheduler.end, attempt))
+
+    def stop(self) -> None:
+        self._commands.put(partial(setattr, self, "_stopped", True))
+
+    def stalled_seconds(self) -> float:
+        """How long the loop has been busy without finishing a layer or a step."""
+        progressed = self._progressed
+        return 0.0 if progressed is None else time.monotonic() - progressed
+
+    def run(self) -> None:
+        running: _Launched | None = None
+        busy = False
+        while not self._stopped:
+            self._obey(wait=not busy)
+            launched = self._launch()
+            busy = bool(running or launched)
+            if running:
+                self._collect(running)
+            running = launched
+            if running and running.handle.done():  # always so on a CPU
+                self._collect(running)
+                running = None
+        self._progressed = None
+        self._launcher.leave()
+
+    def _obey(self, wait: bool) -> None:
+        if wait:
+            self._progressed = None
+            with suppress(Empty):
+                self._commands.get(timeout=self._launcher.idle_wait)()
+        self._progress()
+        while not self._commands.empty():
+            self._commands.get()()
+
+    def _launch(self) -> _Launched | None:
+        flight = self._scheduler.schedule()
+        batch = flight.batch if flight else Batch()
+        exports = flight.exported_pages() if flight else []
+
+        def written(planes: int, event: Any) -> None:
+            self._progress()
+            if exports:
+                self._publish([Written(attempt, pages, planes, event) for attempt, pages in exports])
+
+        # A page that is being swapped out must not be announced to a transfer before it is copied.
+        if not batch.swap_out:
+            self._publish([])
+        handle = self._launcher.launch(batch, written)
+        self._publish([])
+        return _Launched(handle, scheduled=bool(flight)) if handle else None
+
+    def _collect(self, launched: _Launched) -> None:
+        outcome = launched.handle.collect(self._progress)
+        if launched.scheduled:
+            self._scheduler.confirm(outcome)
+            self._publish([])
+
+    def _publish(self, more: list[Notice]) -> None:
+        self.load = self._measure()
+        if notices := self._scheduler.take_notices() + more:
+            self._notify(notices)
+
+    def _progress(self) -> None:
+        self._progressed = time.monotonic()
+
+    def _measure(self) -> Load:
+        residency = self._scheduler.residency
+        queued = sum(len(s.tokens) for s in residency.waiting if s.mode is not Mode.IMPORT)
+        queued += sum(s.unscheduled for s in residency.seated if s.phase is Phase.PREFILLING)
+        pages, counts = residency.pages, replace(self._scheduler.counts)
+        return Load(len(residency.waiting), queued, pages.free, pages.cached, pages.in_use, counts)

@@ -1,0 +1,74 @@
+"""Made-up steps at start-up, which compile the kernels and measure speed and peak memory."""
+
+import time
+from dataclasses import dataclass
+
+import torch
+
+from latentserve.engine.batch import Batch, Chunk, Seating
+from latentserve.engine.runner import Runner
+from latentserve.page_hash import PAGE_SIZE, pages_for
+from latentserve.request import MAX_TOP_LOGPROBS, Sampling
+
+
+@dataclass(frozen=True)
+class Speeds:
+    prompt_tokens: float  # a second
+    steps: float  # a second, at batch 1
+
+
+class Rehearsal:
+    def __init__(self, runner: Runner, vocab_size: int) -> None:
+        self._runner, self._limits, self._vocab_size = runner, runner.limits, vocab_size
+        self._longest = max(1, self._limits.max_model_len - 1)
+        self._pages = min(self._limits.pages, pages_for(self._limits.chunk_tokens) + 1)
+        for plane in runner.pool.planes:
+            plane[: self._pages].zero_()
+
+    def speeds(self) -> Speeds:
+        """A CPU has nothing to compile, so it gets a short prompt."""
+        on_gpu = self._runner.device.type == "cuda"
+        tokens = min(self._longest, self._limits.chunk_tokens if on_gpu else PAGE_SIZE // 2)
+        if on_gpu:
+            for shorter in {max(1, tokens // share) for share in (1, 8, 64, 1024)}:
+                self._run(self._prompt(0, shorter))
+                self._run(self._prompt(tokens - shorter, tokens))
+        prompt = min(self._run(self._prompt(0, tokens)) for _ in range(2))
+        step = min(self._run(self._step(1, 1, Sampling(1))) for _ in range(3))
+        return Speeds(tokens / prompt, 1 / step)
+
+    def prefill_peak(self) -> int:
+        """GPU bytes taken, for a moment, by the last chunk of the longest prompt."""
+        batch = self._prompt(max(0, self._longest - self._limits.chunk_tokens), self._longest)
+        return self._peak(batch)
+
+    def decode_peak(self) -> int:
+        """The same for a full batch with the costliest sampling."""
+        sampling = Sampling(self._longest, top_p=0.9, presence_penalty=1, top_logprobs=MAX_TOP_LOGPROBS)
+        return self._peak(self._step(self._limits.seats, 1, sampling))
+
+    def _peak(self, batch: Batch) -> int:
+        torch.cuda.reset_peak_memory_stats()
+        self._run(batch)
+        return torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
+
+    def _prompt(self, start: int, end: int) -> Batch:
+        chunk = Chunk(0, start, end, held=0, samples=True, scores=False)
+        return Batch(seatings=[self._seating(0, end, Sampling(1))], chunks=[chunk])
+
+    def _step(self, seats: int, tokens: int, sampling: Sampling) -> Batch:
+        seatings = [self._seating(seat, tokens, sampling) for seat in range(seats)]
+        return Batch(seatings=seatings, decodes=list(range(seats)))
+
+    def _seating(self, seat: int, tokens: int, sampling: Sampling) -> Seating:
+        """A long context goes round the same few pages."""
+        pages = [page % self._pages for page in range(pages_for(tokens + 3 * self._limits.drafts))]
+        return Seating(seat, [(seat + i) % self._vocab_size for i in range(tokens)], tokens, pages, sampling)
+
+    def _run(self, batch: Batch) -> float:
+        started = time.perf_counter()
+        readback = self._runner.run(
+            batch, len(batch.decodes), batch.prompt_tokens, lambda planes, event: None
+        )
+        readback.collect(lambda: None)
+        return time.perf_counter() - started

@@ -1,0 +1,148 @@
+"""The attempts on a loaded worker. Any worker can run a whole request; a role adds its half of hand-offs."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from latentserve.engine import notices
+from latentserve.engine.build import Built
+from latentserve.engine.loop import Engine
+from latentserve.engine.sequence import Mode
+from latentserve.errors import InvalidRequest
+from latentserve.kvtransfer.ledger import Ledger
+from latentserve.logs import for_request
+from latentserve.page_hash import PAGE_SIZE
+from latentserve.proto import worker_pb2 as pb
+from latentserve.request import Request
+from latentserve.settings import WorkerSettings
+from latentserve.worker import wire
+from latentserve.worker.connection import Connection
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Parts:
+    """What a role is built from."""
+
+    worker_id: str
+    settings: WorkerSettings
+    built: Built
+    engine: Engine
+    ledger: Ledger
+    traits: dict[str, str]
+    fingerprint: str
+
+
+@dataclass
+class Attempt:
+    id: int
+    request: Request
+    connection: Connection
+    state: str = "waiting"  # as the ledger shows it
+    pages: tuple[int, ...] = ()
+    ending: bool = False  # over for its gateway, though a transfer may still touch its pages
+
+    def send(self, **event: Any) -> None:
+        if not self.ending:
+            self.connection.send(pb.Event(attempt=self.id, **event))
+
+
+class Attempts:
+    """Runs on the event loop. A role extends `obey`, `hear_about` and `release`."""
+
+    def __init__(self, parts: Parts) -> None:
+        self.parts = parts
+        self.open: dict[int, Attempt] = {}
+        self.draining = False
+
+    def obey(self, connection: Connection, command: pb.Command) -> None:
+        match command.WhichOneof("kind"):
+            case "generate":
+                self.begin(connection, command.attempt, command.generate, Mode.WHOLE)
+            case "cancel" if command.attempt in self.open:
+                self.end(self.open[command.attempt])
+            case "prefill" | "reserve":
+                error = InvalidRequest("This worker does not take that half of a hand-off.")
+                connection.send(pb.Event(attempt=command.attempt, failed=wire.failed(error)))
+
+    def begin(self, connection: Connection, attempt_id: int, job: pb.Job, mode: Mode) -> Attempt | None:
+        if attempt_id in self.open:
+            return None
+        try:
+            if self.draining:
+                raise notices.Revoked("The worker is draining.")
+            request = wire.read_job(job, self.parts.built)
+        except (InvalidRequest, notices.Revoked) as error:
+            connection.send(pb.Event(attempt=attempt_id, failed=wire.failed(error)))
+            return None
+        attempt = self.open[attempt_id] = Attempt(attempt_id, request, connection)
+        self.parts.engine.submit(attempt_id, request, mode)
+        return attempt
+
+    def hear(self, heard: list[notices.Notice]) -> None:
+        for notice in heard:
+            if isinstance(notice, notices.Produced):
+                for entry in notice.tokens:
+                    if (attempt := self.open.get(entry[0])) and not attempt.ending:
+                        attempt.connection.send_token(entry)
+            elif isinstance(notice, notices.Renamed):
+                self.parts.ledger.cached(notice.cached)
+                self.parts.ledger.evicted(notice.evicted)
+            elif (attempt := self.open.get(notice.attempt)) and not attempt.ending:
+                self.hear_about(attempt, notice)
+
+    def hear_about(self, attempt: Attempt, notice: notices.Notice) -> None:
+        match notice:
+            case notices.Admitted():
+                attempt.pages = notice.pages
+                self.record(attempt, "running")
+                attempt.send(admitted=pb.Admitted(cached_tokens=notice.held * PAGE_SIZE))
+            case notices.Repaged():
+                attempt.pages = notice.pages
+                self.record(attempt, "running" if notice.pages else "preempted")
+            case notices.Scored():
+                entries = [(attempt.id, notice.first + i, token) for i, token in enumerate(notice.tokens)]
+                scores = wire.pack_tokens(entries)
+                scores.ClearField("attempts")
+                attempt.send(prompt_logprobs=scores)
+            case notices.Finished():
+                self.end(attempt)
+            case notices.Parked():
+                self.fail(attempt, notice.error)
+
+    def record(self, attempt: Attempt, state: str) -> None:
+        attempt.state = state
+        self.parts.ledger.hold(attempt.id, attempt.request.id, state, attempt.pages)
+
+    def fail(self, attempt: Attempt, error: Exception) -> None:
+        for_request(log, attempt.request.id).warning("Given back: %s", error)
+        attempt.send(failed=wire.failed(error))
+        self.end(attempt)
+
+    def end(self, attempt: Attempt) -> None:
+        if not attempt.ending:
+            attempt.ending = True
+            self.release(attempt)
+
+    def release(self, attempt: Attempt) -> None:
+        """Give back the attempt's pages. A role delays this until its copies have ended."""
+        del self.open[attempt.id]
+        self.parts.engine.end(attempt.id)
+        self.parts.ledger.drop(attempt.id)
+
+    def hang_up(self, connection: Connection) -> None:
+        for attempt in [a for a in self.open.values() if a.connection is connection]:
+            self.end(attempt)
+
+    def give_back(self, chosen: Callable[[Attempt], bool]) -> None:
+        """Return attempts to their gateways, which run them elsewhere."""
+        for attempt in [a for a in self.open.values() if chosen(a) and not a.ending]:
+            self.fail(attempt, notices.Revoked("The worker is draining."))
+
+    def describe(self, report: pb.Report) -> None:
+        """Add the role's own figures."""
+
+    def close(self) -> None:
+        """Stop the role's transfers."""

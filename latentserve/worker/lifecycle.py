@@ -1,0 +1,142 @@
+"""A worker process from start to end: listen, register, load, serve, drain."""
+
+import asyncio
+import gc
+import hashlib
+import json
+import logging
+import os
+import secrets
+import socket
+import sys
+from collections.abc import Callable
+from contextlib import AsyncExitStack
+from typing import Literal
+
+from latentserve.engine.distributed import global_rank
+from latentserve.errors import ConfigError, LatentServeError
+from latentserve.kvtransfer.ledger import Ledger
+from latentserve.kvtransfer.records import WorkerRecord
+from latentserve.metrics import WorkerMetrics
+from latentserve.proto.worker_pb2 import Report
+from latentserve.security import bind, require_secret_beyond_loopback
+from latentserve.settings import WorkerSettings
+from latentserve.worker.addresses import for_group, grpc_address
+from latentserve.worker.attempts import Attempts, Parts
+from latentserve.worker.engine_thread import EngineThread
+from latentserve.worker.server import WorkerServer
+
+PROTOCOL = "1"
+WATCH_SECONDS = 0.25
+GIVE_UP_SECONDS = 30.0
+"""A worker that stays stuck this long exits, so that whatever started it starts another."""
+
+SWITCH_INTERVAL = 0.0005
+"""With Python's 5 ms, the engine thread and the event loop each wait longer than a step for the GIL."""
+
+log = logging.getLogger(__name__)
+
+
+async def run_worker(
+    settings: WorkerSettings,
+    stop: asyncio.Event,
+    role: Literal["prefill", "decode"],
+    make_attempts: Callable[[Parts], Attempts],
+) -> None:
+    sys.setswitchinterval(SWITCH_INTERVAL)
+    group, rank_in_group = divmod(global_rank(settings), settings.tensor_parallel_size)
+    if rank_in_group:
+        thread = EngineThread(settings, lambda notices: None)
+        await _wait_for(thread.ended, thread, stop)
+        return
+    settings = for_group(settings, group)
+    require_secret_beyond_loopback(settings)
+    if not settings.redis:
+        raise ConfigError("A worker needs Redis. Pass --redis redis://HOST:6379, or use `latentserve serve`.")
+    if role == "prefill":
+        bind(settings.host, settings.transfer_port, "--transfer-port").close()  # say so before a long load
+    worker_id = f"{role}-{secrets.token_hex(4)}"
+    async with AsyncExitStack() as stack:
+        server = WorkerServer(worker_id, settings)
+        await server.start()
+        stack.push_async_callback(server.stop)
+        address = grpc_address(settings, server.port)
+        ledger = await _register(
+            settings, WorkerRecord(worker_id, role, address, os.getpid(), socket.gethostname()), stack
+        )
+        port = stack.enter_context(
+            WorkerMetrics(role, server.report).serve(settings.host, settings.metrics_port)
+        )
+        log.info("%s listens on %s (metrics on port %d) and is loading.", worker_id, address, port)
+        thread = EngineThread(settings, server.hear)
+        if not await _wait_for(thread.built, thread, stop):
+            return
+        built = thread.built.result()
+        traits = {**built.traits, "protocol": PROTOCOL}
+        fingerprint = hashlib.sha256(json.dumps(traits, sort_keys=True).encode()).hexdigest()
+        parts = Parts(worker_id, settings, built, thread.engine, ledger, traits, fingerprint)
+        attempts = await asyncio.to_thread(make_attempts, parts)  # which may compile a kernel
+        stack.push_async_callback(asyncio.to_thread, attempts.close)
+        server.attempts = attempts
+        gc.freeze()  # or a full collection walks the model and its libraries in the middle of a step
+        log.info("%s is serving on %s with %s kernels.", worker_id, built.device, built.kernels)
+        await _serve(server, thread, stop)
+        await _drain(server, attempts, thread, settings.drain_timeout)
+
+
+async def _register(settings: WorkerSettings, record: WorkerRecord, stack: AsyncExitStack) -> Ledger:
+    ledger = Ledger(settings.redis, record)
+    await ledger.check()
+    stack.callback(asyncio.create_task(ledger.run()).cancel)
+    stack.push_async_callback(ledger.close)
+    return ledger
+
+
+async def _wait_for(future: asyncio.Future, thread: EngineThread, stop: asyncio.Event) -> bool:
+    """False if the thread ends, or is told to stop while it loads. Raises what the thread raised."""
+    while not future.done() and not thread.ended.done():
+        if stop.is_set():
+            thread.stopping.set()
+            if not thread.stepping:
+                await asyncio.wait([thread.ended], timeout=2)
+                return False
+        await asyncio.wait([future, thread.ended], timeout=WATCH_SECONDS, return_when=asyncio.FIRST_COMPLETED)
+    if thread.ended.done():
+        thread.ended.result()
+    return not thread.ended.done()
+
+
+async def _serve(server: WorkerServer, thread: EngineThread, stop: asyncio.Event) -> None:
+    await server.set_state(Report.STATE_READY)
+    stuck_for = 0.0
+    while not stop.is_set() and not thread.stopping.is_set():
+        await asyncio.wait([thread.ended], timeout=WATCH_SECONDS)
+        if thread.ended.done():
+            return thread.ended.result()
+        if (stuck := thread.stuck()) != bool(stuck_for):
+            await server.set_state(Report.STATE_STUCK if stuck else Report.STATE_READY)
+            if stuck:
+                log.error("The engine has stopped making progress, in %s.", thread.whereabouts())
+        stuck_for = stuck_for + WATCH_SECONDS if stuck else 0.0
+        if stuck_for > GIVE_UP_SECONDS:
+            raise LatentServeError(f"The engine is stuck in {thread.whereabouts()}. Restart the worker.")
+
+
+async def _drain(server: WorkerServer, attempts: Attempts, thread: EngineThread, timeout: float) -> None:
+    """Take nothing new, let hand-offs and streams finish, and give back those that take too long."""
+    thread.stopping.set()
+    attempts.draining = True
+    await server.set_state(Report.STATE_DRAINING)
+    attempts.give_back(lambda attempt: attempt.state == "waiting")
+    if attempts.open:
+        log.info("Draining %d requests, for at most %g s.", len(attempts.open), timeout)
+    await _until(lambda: not attempts.open or thread.ended.done(), timeout)
+    attempts.give_back(lambda attempt: True)
+    thread.engine.stop()
+    await _until(thread.ended.done, timeout + 5)  # other attention groups may still be draining
+
+
+async def _until(condition: Callable[[], bool], timeout: float) -> None:
+    deadline = asyncio.get_running_loop().time() + timeout
+    while not condition() and asyncio.get_running_loop().time() < deadline:
+        await asyncio.sleep(0.02)

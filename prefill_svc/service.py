@@ -1,0 +1,84 @@
+"""The prefill service: computes a prompt, offers its pages as they are written, and samples one token."""
+
+import asyncio
+from dataclasses import dataclass
+from functools import partial
+
+from latentserve.engine import notices
+from latentserve.engine.sequence import Mode
+from latentserve.kvtransfer.offer import Offer
+from latentserve.kvtransfer.sender import Sender
+from latentserve.proto import worker_pb2 as pb
+from latentserve.security import cluster_ssl_context
+from latentserve.settings import WorkerSettings
+from latentserve.worker.addresses import transfer_address
+from latentserve.worker.attempts import Attempt, Attempts, Parts
+from latentserve.worker.connection import Connection
+from latentserve.worker.lifecycle import run_worker
+
+
+async def run(settings: WorkerSettings, stop: asyncio.Event) -> None:
+    await run_worker(settings, stop, "prefill", PrefillAttempts)
+
+
+@dataclass
+class _Export:
+    skipped: int  # leading pages that the decode worker holds
+    offer: Offer | None = None
+
+
+class PrefillAttempts(Attempts):
+    def __init__(self, parts: Parts) -> None:
+        super().__init__(parts)
+        settings, planes = parts.settings, parts.built.runner.pool.planes
+        self._sender = Sender(
+            planes,
+            host=settings.host,
+            port=settings.transfer_port,
+            secret=settings.cluster_secret,
+            fingerprint=parts.fingerprint,
+            transport=settings.transport,
+            tls=cluster_ssl_context(settings, server=True),
+        )
+        self._address = transfer_address(settings, self._sender.port)
+        self._page_bytes = sum(plane.shape[1] for plane in planes)
+        self._exports: dict[int, _Export] = {}
+        self._completed = self._bytes = 0
+
+    def obey(self, connection: Connection, command: pb.Command) -> None:
+        if not command.HasField("prefill"):
+            super().obey(connection, command)
+        elif self.begin(connection, command.attempt, command.prefill.job, Mode.EXPORT):
+            self._exports[command.attempt] = _Export(command.prefill.held_pages)
+
+    def hear_about(self, attempt: Attempt, notice: notices.Notice) -> None:
+        super().hear_about(attempt, notice)
+        export = self._exports.get(attempt.id)
+        if export and isinstance(notice, notices.Admitted):
+            export.offer = self._sender.offer(attempt.id, notice.pages[export.skipped :], self._address)
+            self.record(attempt, "offered")
+            attempt.send(offered=pb.Ticket(worker_id=self.parts.worker_id, data=export.offer.ticket))
+        elif export and export.offer and isinstance(notice, notices.Written):
+            export.offer.publish(max(0, notice.pages - export.skipped), notice.planes, notice.event)
+
+    def release(self, attempt: Attempt) -> None:
+        export = self._exports.get(attempt.id)
+        if export and export.offer:
+            loop = asyncio.get_running_loop()
+            export.offer.withdraw(partial(loop.call_soon_threadsafe, self._withdrawn, attempt))
+        else:
+            self._exports.pop(attempt.id, None)
+            super().release(attempt)
+
+    def _withdrawn(self, attempt: Attempt, sent: int) -> None:
+        offered = len(attempt.pages) - self._exports.pop(attempt.id).skipped
+        self._completed += sent >= offered * self._page_bytes
+        self._bytes += sent
+        super().release(attempt)
+
+    def describe(self, report: pb.Report) -> None:
+        report.open_handoffs = len(self._exports)
+        report.handoffs_completed, report.bytes_transferred = self._completed, self._bytes
+
+    def close(self) -> None:
+        self._sender.close()
