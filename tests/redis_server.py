@@ -8,6 +8,7 @@ import subprocess
 import time
 from urllib.parse import quote, urlencode
 
+import pytest
 import redis
 
 
@@ -44,7 +45,8 @@ class RedisServer:
     def start(self):
         """Start empty, on the same port as before."""
         program = shutil.which("redis-server") or shutil.which("valkey-server")
-        assert program, "These tests need redis-server or valkey-server on PATH."
+        if not program:
+            pytest.skip("needs redis-server or valkey-server on PATH")
         options = {"bind": "127.0.0.1", "port": self.port, "save": "", "requirepass": self.password}
         if self.tls:
             options |= dict(zip(("tls-ca-cert-file", "tls-cert-file", "tls-key-file"), self.tls, strict=True))
