@@ -1,0 +1,176 @@
+"""Checking a GPU's kernels against their twins before anything relies on them."""
+
+import logging
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from latentserve.errors import ConfigError
+from latentserve.kernels import attention, indexer, prefill, rows
+from latentserve.kernels.layout import KeyLayout, RowLayout
+from latentserve.kernels.target import Path, Target
+from latentserve.kernels.twins.rows import pack
+from latentserve.page_hash import PAGE_SIZE
+
+log = logging.getLogger(__name__)
+
+TOLERANCE = 8e-3
+"""Twice the bound that tests hold the kernels to: this check looks for broken kernels, not rounding."""
+
+LENGTHS = (700, 0, 70)
+PAGES = 16
+CPU = torch.device("cpu")
+
+Probe = Callable[[Target, torch.device], tuple[Tensor, ...]]
+
+
+@dataclass(frozen=True)
+class Calls:
+    """The kernel calls that one rank of a model makes."""
+
+    layout: RowLayout
+    dtype: torch.dtype
+    heads: int
+    queries: tuple[int, ...] = (1,)  # query tokens per sequence in dense decode
+    sparse: bool = False
+    writes: bool = True
+    prefill_widths: tuple[int, int] | None = None  # of a key and of a value
+    index: tuple[KeyLayout, int] | None = None  # and the indexer's heads
+
+
+@dataclass(frozen=True)
+class Choice:
+    target: Target
+    reason: str
+    errors: tuple[tuple[str, float], ...] = ()  # each kernel's relative distance from its twin
+    fell_back: bool = False
+
+
+def checked_target(target: Target, device: torch.device, calls: Calls) -> Choice:
+    """The target to use. Hopper kernels that fail give way to the portable ones, with a warning."""
+    if target.path is Path.TORCH:
+        return Choice(target, "a CPU runs the torch twins")
+    try:
+        return Choice(target, _reason(target), _compare(target, device, calls))
+    except _Failure as failure:
+        if target.path is not Path.HOPPER:
+            raise ConfigError(
+                f"The portable GPU kernels failed their check: {failure}. Install torch 2.11 with "
+                "Triton 3.6, pass --kernels portable if a Hopper kernel faulted first, or use --device cpu."
+            ) from failure
+        reason = f"the Hopper kernels failed their check: {failure}"
+    log.warning("Using the slower portable kernels, because %s. Triton 3.6 is known to work.", reason)
+    portable = checked_target(replace(target, path=Path.PORTABLE), device, calls)
+    return replace(portable, reason=reason, fell_back=True)
+
+
+class _Failure(Exception):
+    pass
+
+
+def _reason(target: Target) -> str:
+    if target.path is Path.HOPPER:
+        return "sm_90 has tuned attention kernels"
+    return f"plain Triton for sm_{target.arch}, with {'hardware' if target.native_fp8 else 'integer'} FP8"
+
+
+def _compare(target: Target, device: torch.device, calls: Calls) -> tuple[tuple[str, float], ...]:
+    errors = []
+    for name, probe in _probes(calls):
+        try:
+            results = [result.cpu() for result in probe(target, device)]
+        except Exception as error:  # an import, a compiler or a launch may raise anything
+            lines = str(error).strip().splitlines() or [""]
+            raise _Failure(f"{name} raised {type(error).__name__}: {lines[-1]}") from error
+        distance = torch.stack(list(map(_distance, results, probe(Target(), CPU)))).max().item()
+        if not distance <= TOLERANCE:
+            raise _Failure(f"{name} is {distance:.1e} away from its twin")
+        errors.append((name, distance))
+    return tuple(errors)
+
+
+def _distance(got: Tensor, wanted: Tensor) -> Tensor:
+    got, wanted = got.double(), wanted.double()
+    return (got - wanted).where(got != wanted, 0).norm() / wanted.where(wanted.isfinite(), 0).norm()
+
+
+def _probes(calls: Calls) -> Iterator[tuple[str, Probe]]:
+    if calls.writes:
+        yield "row packing", partial(_write, calls)
+    for queries in calls.queries:
+        yield f"dense decode of {queries} token{'s' * (queries > 1)}", partial(_dense, calls, queries)
+    if calls.sparse:
+        yield "sparse attention", partial(_sparse, calls)
+    if calls.prefill_widths:
+        yield "dense prefill", partial(_prefill, calls, *calls.prefill_widths)
+    if calls.index:
+        yield "indexer scoring", partial(_score, calls.dtype, *calls.index)
+        yield "top-k", _select
+
+
+def _normal(dtype: torch.dtype, device: torch.device, *shape: int) -> Tensor:
+    """The same values on every device, without touching torch's global generator."""
+    generator = torch.Generator().manual_seed(sum(shape))
+    return torch.randn(shape, generator=generator, dtype=torch.float32, device=CPU).to(device, dtype)
+
+
+def _pool(calls: Calls, device: torch.device) -> Tensor:
+    latent = _normal(calls.dtype, CPU, PAGES, PAGE_SIZE, calls.layout.latent)
+    return pack(calls.layout, latent, _normal(calls.dtype, CPU, PAGES, PAGE_SIZE, calls.layout.rope)).to(
+        device
+    )
+
+
+def _sequences(device: torch.device) -> tuple[Tensor, Tensor]:
+    table = torch.arange(len(LENGTHS) * PAGES, dtype=torch.int32, device=device) * 7 % (PAGES - 1)
+    return table.view(-1, PAGES), table.new_tensor(LENGTHS)
+
+
+def _write(calls: Calls, target: Target, device: torch.device) -> tuple[Tensor, ...]:
+    layout, plane = calls.layout, _pool(calls, device)
+    slots = torch.arange(3, 200, 5, dtype=torch.int32, device=device)
+    parts = (_normal(calls.dtype, device, len(slots), width) for width in (layout.latent, layout.rope))
+    rows.write_rows(target, plane, layout, slots, *parts)
+    return rows.read_rows(target, plane, layout, slots, calls.dtype)
+
+
+def _dense(calls: Calls, queries: int, target: Target, device: torch.device) -> tuple[Tensor, ...]:
+    layout, width = calls.layout, calls.layout.latent + calls.layout.rope
+    table, lengths = _sequences(device)
+    q = _normal(calls.dtype, device, len(lengths), queries, calls.heads, width)
+    plan = attention.plan_decode(target, layout, q.dtype, calls.heads, queries, lengths)
+    return attention.dense_decode(target, q, _pool(calls, device), layout, table, lengths, plan, width**-0.5)
+
+
+def _sparse(calls: Calls, target: Target, device: torch.device) -> tuple[Tensor, ...]:
+    width = calls.layout.latent + calls.layout.rope
+    q = _normal(calls.dtype, device, 2, calls.heads, width)
+    slots = torch.arange(2 * 320, dtype=torch.int32, device=device).view(2, -1) * 37 % (PAGES * PAGE_SIZE)
+    slots[:, ::9] = -1
+    return attention.sparse_attention(target, q, _pool(calls, device), calls.layout, slots, width**-0.5)
+
+
+def _prefill(calls: Calls, key: int, value: int, target: Target, device: torch.device) -> tuple[Tensor, ...]:
+    shapes = ((48, key), (208, key), (208, value))
+    q, k, v = (_normal(calls.dtype, device, tokens, calls.heads, width) for tokens, width in shapes)
+    return prefill.attend(target, q, k, v, key**-0.5, causal=True)
+
+
+def _score(
+    dtype: torch.dtype, layout: KeyLayout, heads: int, target: Target, device: torch.device
+) -> tuple[Tensor, ...]:
+    keys = torch.zeros(PAGES, PAGE_SIZE * layout.key_bytes, dtype=torch.uint8, device=device)
+    slots = torch.arange(PAGES * PAGE_SIZE, dtype=torch.int32, device=device)
+    indexer.write_keys(target, keys, layout, slots, _normal(dtype, device, len(slots), layout.width))
+    q = _normal(dtype, device, len(LENGTHS), 1, heads, layout.width)
+    weights = _normal(torch.float32, device, len(LENGTHS), 1, heads)
+    scores = indexer.score(target, q, weights, keys, layout, *_sequences(device))
+    return tuple(row[:, :length] for row, length in zip(scores, LENGTHS, strict=True) if length)
+
+
+def _select(target: Target, device: torch.device) -> tuple[Tensor, ...]:
+    scores = _normal(torch.float32, device, len(LENGTHS), 1, PAGES * PAGE_SIZE)
+    return (indexer.select(target, scores, *_sequences(device), 128),)

@@ -1,0 +1,93 @@
+"""Print this machine's devices, the kernels that each would get and why, and how they fare in a check."""
+
+import argparse
+import platform
+from importlib import metadata
+from typing import TYPE_CHECKING, get_args
+
+from latentserve.errors import ConfigError
+from latentserve.settings import KVCacheDtype
+
+if TYPE_CHECKING:
+    import torch
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--device", default="auto", help="auto (every GPU, or the CPU), cpu, cuda or cuda:N.")
+    parser.add_argument("--kernels", default="auto", help="auto, portable, or a variant such as sm_80.")
+    parser.add_argument("--dtype", default="bfloat16", choices=("bfloat16", "float16", "float32"))
+    parser.add_argument("--kv-cache-dtype", default="fp8", choices=get_args(KVCacheDtype))
+    parser.add_argument("--heads", type=int, default=16, help="Attention heads on each rank (default 16).")
+
+
+def run(args: argparse.Namespace) -> int:
+    """Exits with 1 if a device's kernels failed, even where portable ones can stand in."""
+    if not 1 <= args.heads <= 1024:
+        raise ConfigError(f"--heads must be from 1 to 1024, not {args.heads}.")
+    devices = _devices(args.device)
+    versions = ", ".join(f"{name} {_version(name)}" for name in ("latentserve", "torch", "triton"))
+    print(f"Python {platform.python_version()}, {versions}")
+    healthy = [_examine(device, args) for device in devices]
+    return 0 if all(healthy) else 1
+
+
+def _devices(name: str) -> list["torch.device"]:
+    import torch
+
+    present = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+    chosen = (present or ["cpu"]) if name == "auto" else ["cuda:0" if name == "cuda" else name]
+    if chosen[0] not in ("cpu", *present):
+        raise ConfigError(
+            f"--device {name!r} is not on this machine. Use {', '.join(['auto', 'cpu', *present])}."
+        )
+    return [torch.device(device) for device in chosen]
+
+
+def _examine(device: "torch.device", args: argparse.Namespace) -> bool:
+    import torch
+
+    from latentserve.kernels import attention
+    from latentserve.kernels.layout import KeyLayout, RowLayout, storage_dtype
+    from latentserve.kernels.selfcheck import TOLERANCE, Calls, checked_target
+    from latentserve.kernels.target import find_target
+
+    dtype = getattr(torch, args.dtype)
+    storage = storage_dtype(args.kv_cache_dtype, dtype)
+    calls = Calls(  # DeepSeek-V3.2's, with one draft token
+        RowLayout(512, 64, storage), dtype, args.heads, (1, 2), sparse=True,
+        prefill_widths=(192, 128), index=(KeyLayout(128, storage), 64),
+    )  # fmt: skip
+    target = find_target(device, args.kernels)
+    print(f"\n{device}: {_describe(device)}", flush=True)
+    try:
+        with torch.cuda.device(device if device.type == "cuda" else -1):
+            choice = checked_target(target, device, calls)
+    except ConfigError as error:
+        print(f"  check: FAILED. {error}")
+        return False
+    module = attention.choose(choice.target, calls.layout, dtype, args.heads, 1).__name__
+    print(f"  kernels: {choice.target.path} ({choice.reason})")
+    print(f"  attention for {args.heads} heads, {args.dtype}, {args.kv_cache_dtype} pages: {module}")
+    print(f"  check: {f'passed, within {TOLERANCE:g}' if choice.errors else 'none needed for the reference'}")
+    for name, error_size in choice.errors:
+        print(f"    {name:<26}{error_size:.1e} from its twin")
+    return not choice.fell_back
+
+
+def _describe(device: "torch.device") -> str:
+    import torch
+
+    if device.type == "cpu":
+        return f"{platform.machine()}, {torch.get_num_threads()} threads"
+    gpu = torch.cuda.get_device_properties(device)
+    return (
+        f"{gpu.name}, sm_{gpu.major}{gpu.minor}, {gpu.multi_processor_count} multiprocessors, "
+        f"{gpu.total_memory / 2**30:.0f} GiB, CUDA {torch.version.cuda}"
+    )
+
+
+def _version(package: str) -> str:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return "not installed"
