@@ -12,6 +12,7 @@ from latentserve.kvtransfer import records
 from latentserve.kvtransfer.directory import Directory
 from latentserve.kvtransfer.ledger import WRITE_SCRIPT, Ledger
 from latentserve.kvtransfer.records import Holding, WorkerRecord
+from tests.certificates import make_certificates
 from tests.redis_server import RedisServer, free_port
 
 NAMES = [number.to_bytes(32, "little") for number in range(700)]
@@ -186,3 +187,11 @@ async def test_a_password_is_used_and_never_shown():
                 async with contextlib.aclosing(Reader(url)) as directory:
                     await directory.check()
             assert "s3cret" not in str(caught.value)
+
+
+async def test_tls_is_used_and_its_certificate_checked(tmp_path):
+    with RedisServer(password="s3cret", tls=tuple(make_certificates(tmp_path).values())) as server:
+        await follow_a_hand_off(server.url)
+        with pytest.raises(ConfigError, match="certificate"):
+            async with contextlib.aclosing(Reader(server.url.partition("?")[0])) as directory:
+                await directory.check()
