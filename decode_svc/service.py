@@ -1,7 +1,6 @@
 """The decode service: reserves pages, fetches and commits them, and streams the tokens that follow."""
 
 import asyncio
-import logging
 from dataclasses import dataclass
 
 from latentserve.engine import notices
@@ -18,8 +17,6 @@ from latentserve.worker.lifecycle import run_worker
 
 REMEMBERED_PEERS = 256
 """Worker ids are new at each start, so the list of peers would otherwise grow for ever."""
-
-log = logging.getLogger(__name__)
 
 
 async def run(settings: WorkerSettings, stop: asyncio.Event) -> None:
@@ -122,8 +119,6 @@ class DecodeAttempts(Attempts):
         self._note_transport(pending.source, landed.transport)
 
     def _note_transport(self, source: str, transport: str) -> None:
-        if self._transports.pop(source, None) != transport:
-            log.info("Pages from %s come to %s by %s.", source, self.parts.worker_id, transport)
         self._transports[source] = transport
         if len(self._transports) > REMEMBERED_PEERS:
             del self._transports[next(iter(self._transports))]

@@ -53,7 +53,7 @@ class WorkerSettings(ServiceSettings):
     dtype: Literal["auto", "bfloat16", "float16", "half", "float32"] = flag(
         "auto", "Type of activations. auto: the checkpoint's on a GPU, float32 on a CPU."
     )
-    kv_cache_dtype: KVCacheDtype = flag("fp8", "How pages are stored. auto: unquantised, in --dtype.")
+    kv_cache_dtype: KVCacheDtype = flag("fp8", "How pages are stored. auto: unquantised.")  # noqa: RUF009
     load_format: Literal["auto", "safetensors", "dummy"] = flag("auto", "dummy: seeded random weights.")
     kernels: str = flag("auto", "auto, portable, or an older GPU's variant such as sm_80.")
     enforce_eager: bool = flag(False, "Do not capture CUDA graphs.")

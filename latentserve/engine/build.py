@@ -10,6 +10,7 @@ import torch
 from latentserve.engine import sizing
 from latentserve.engine.distributed import Placement, least
 from latentserve.engine.grammar import Grammars
+from latentserve.engine.kernel_check import with_checked_kernels
 from latentserve.engine.limits import Limits
 from latentserve.engine.pool import page_bytes
 from latentserve.engine.rehearsal import Rehearsal, Speeds
@@ -40,7 +41,10 @@ class Built:
 
 
 def build(
-    settings: WorkerSettings, placement: Placement, set_aside: int = 0, progress: Callable[[], None] = int
+    settings: WorkerSettings,
+    placement: Placement,
+    set_aside: int = 0,
+    progress: Callable[[], None] = lambda: None,
 ) -> Built:
     """`set_aside` is GPU memory that the caller will take later. `progress` may raise to give up."""
     try:
@@ -55,28 +59,19 @@ def build(
 def _build(
     settings: WorkerSettings, placement: Placement, set_aside: int, progress: Callable[[], None]
 ) -> Built:
-    device, dummy = placement.device, settings.load_format == "dummy"
-    folder = find_model(settings.model, weights=not dummy)
+    device = placement.device
+    folder = find_model(settings.model, weights=settings.load_format != "dummy")
     spec = read_spec(folder)
     limits = _limits(settings, spec, device)
-    options = ModelOptions(
-        device=device,
-        dtype=choose_dtype(spec, settings.dtype, device),
-        kv_cache_dtype=settings.kv_cache_dtype,
-        target=find_target(device, settings.kernels),
-        max_model_len=limits.max_rows + 1,
-        dummy=dummy,
-        draft=limits.drafts > 0,
-        ranks=placement.ranks,
-        progress=progress,
-    )
+    options = replace(_options(settings, spec, placement, limits), progress=progress)
     loaded = load_model(folder, spec, options)
-    grammars = Grammars(folder, spec)
-    make_runner = partial(Runner, loaded.model, spec, options, grammars=grammars)
+    make_runner = partial(Runner, loaded.model, spec, options, grammars=Grammars(folder, spec))
     size = page_bytes(loaded.model.planes)
-    pages = settings.num_pages or _pages_that_fit(
-        make_runner, limits, spec, size, settings, set_aside, device
-    )
+    if settings.num_pages or device.type != "cuda":
+        pages = settings.num_pages or sizing.cpu_pages(limits, size)
+    else:
+        pages = sizing.gpu_pages(make_runner(limits), size, settings.gpu_memory_utilization, set_aside)
+        torch.cuda.empty_cache()
     swap_pages = 0 if placement.ranks.tensor_rank else int(settings.swap_space * sizing.GIB) // size
     limits = sizing.fit_longest(replace(limits, pages=least(pages), swap_pages=swap_pages), settings)
     log.info("The pool has %d pages of %d bytes: %d tokens.", limits.pages, size, limits.pages * PAGE_SIZE)
@@ -85,25 +80,36 @@ def _build(
     if graphs:
         log.info("Compiling kernels and capturing CUDA graphs.")
         runner.capture_graphs()
-    traits = {
-        "model": spec.identity,
-        "weights": loaded.weights_id,
-        "rows": f"{loaded.layout.storage}, {len(loaded.model.planes)} planes, {size} bytes a page",
-        "page_size": str(PAGE_SIZE),
-        "max_model_len": str(limits.max_model_len),
-    }
-    name = torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu"
-    speeds = Rehearsal(runner, spec.vocab_size).speeds()
     return Built(
-        runner,
-        spec,
-        traits,
-        speeds,
-        name,
-        options.target.path.value,
-        graphs,
-        load_vocabulary(folder) is not None,
+        runner=runner,
+        spec=spec,
+        traits={
+            "model": spec.identity,
+            "weights": loaded.weights_id,
+            "rows": f"{loaded.layout.storage}, {len(loaded.model.planes)} planes, {size} bytes a page",
+            "page_size": str(PAGE_SIZE),
+            "max_model_len": str(limits.max_model_len),
+        },
+        speeds=Rehearsal(runner).speeds(),
+        device=torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu",
+        kernels=options.target.path.value,
+        graphs=graphs,
+        has_tokenizer=load_vocabulary(folder) is not None,
     )
+
+
+def _options(settings: WorkerSettings, spec: ModelSpec, placement: Placement, limits: Limits) -> ModelOptions:
+    options = ModelOptions(
+        device=placement.device,
+        dtype=choose_dtype(spec, settings.dtype, placement.device),
+        kv_cache_dtype=settings.kv_cache_dtype,
+        target=find_target(placement.device, settings.kernels),
+        max_model_len=limits.max_rows + 1,
+        dummy=settings.load_format == "dummy",
+        draft=limits.drafts > 0,
+        ranks=placement.ranks,
+    )
+    return with_checked_kernels(options, spec, limits.queries)
 
 
 def _limits(settings: WorkerSettings, spec: ModelSpec, device: torch.device) -> Limits:
@@ -125,22 +131,3 @@ def _limits(settings: WorkerSettings, spec: ModelSpec, device: torch.device) -> 
         prefix_caching=settings.enable_prefix_caching,
         local_prefill_below=settings.local_prefill_below,
     )
-
-
-def _pages_that_fit(
-    make_runner: Callable[[Limits], Runner],
-    limits: Limits,
-    spec: ModelSpec,
-    size: int,
-    settings: WorkerSettings,
-    set_aside: int,
-    device: torch.device,
-) -> int:
-    if device.type != "cuda":
-        return sizing.cpu_pages(limits, size)
-    log.info("Measuring the memory that the longest prompt and the largest batch take.")
-    rehearsal = Rehearsal(make_runner(limits), spec.vocab_size)
-    pages = limits.pages + sizing.gpu_pages(rehearsal, size, settings.gpu_memory_utilization, set_aside)
-    del rehearsal
-    torch.cuda.empty_cache()
-    return pages

@@ -18,8 +18,8 @@ class Speeds:
 
 
 class Rehearsal:
-    def __init__(self, runner: Runner, vocab_size: int) -> None:
-        self._runner, self._limits, self._vocab_size = runner, runner.limits, vocab_size
+    def __init__(self, runner: Runner) -> None:
+        self._runner, self._limits, self._vocab_size = runner, runner.limits, runner.vocab_size
         self._longest = max(1, self._limits.max_model_len - 1)
         self._pages = min(self._limits.pages, pages_for(self._limits.chunk_tokens) + 1)
         for plane in runner.pool.planes:

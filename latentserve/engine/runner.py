@@ -30,7 +30,7 @@ class Runner:
     def __init__(
         self, model: Model, spec: ModelSpec, options: ModelOptions, limits: Limits, grammars: Grammars
     ) -> None:
-        self.limits, self.device = limits, options.device
+        self.limits, self.device, self.vocab_size = limits, options.device, spec.vocab_size
         self.pool = Pool(model.planes, limits.pages, limits.swap_pages, self.device)
         self._model, self._ranks, self._grammars = model, options.ranks, grammars
         self._seats = Seats(limits, self.device, options.target)

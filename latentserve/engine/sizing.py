@@ -7,6 +7,7 @@ import torch
 
 from latentserve.engine.limits import Limits
 from latentserve.engine.rehearsal import Rehearsal
+from latentserve.engine.runner import Runner
 from latentserve.errors import ConfigError
 from latentserve.page_hash import PAGE_SIZE, pages_for
 from latentserve.settings import WorkerSettings
@@ -28,8 +29,10 @@ def cpu_pages(limits: Limits, page_bytes: int) -> int:
     return max(longest, min(longest * limits.seats, CPU_POOL_BYTES // page_bytes))
 
 
-def gpu_pages(rehearsal: Rehearsal, page_bytes: int, utilization: float, set_aside: int) -> int:
-    """Pages to add to the rehearsal's own. Graphs keep a second copy of decode's activations."""
+def gpu_pages(trial: Runner, page_bytes: int, utilization: float, set_aside: int) -> int:
+    """Measured on a runner with a small pool. Graphs keep a second copy of decode's activations."""
+    log.info("Measuring the memory that the longest prompt and the largest batch take.")
+    rehearsal = Rehearsal(trial)
     prefill, decode = rehearsal.prefill_peak(), rehearsal.decode_peak()
     torch.cuda.empty_cache()
     free, total = torch.cuda.mem_get_info()
@@ -40,7 +43,7 @@ def gpu_pages(rehearsal: Rehearsal, page_bytes: int, utilization: float, set_asi
         "Of %.1f GiB on the GPU, %.1f are for this worker: weights and buffers %.1f, activations %.1f.",
         *(size / GIB for size in (total, total * utilization, held, activations)),
     )
-    return (room - activations - set_aside) // page_bytes
+    return trial.limits.pages + (room - activations - set_aside) // page_bytes
 
 
 def fit_longest(limits: Limits, settings: WorkerSettings) -> Limits:

@@ -1,0 +1,211 @@
+import random
+from collections import defaultdict
+
+import pytest
+
+from latentserve.engine import notices
+from latentserve.engine.batch import Batch, Outcome
+from latentserve.engine.limits import Limits
+from latentserve.engine.residency import MAX_OVERTAKES
+from latentserve.engine.scheduler import Scheduler
+from latentserve.engine.sequence import Mode, Sequence
+from latentserve.errors import Overloaded
+from latentserve.request import Request, Sampling, Token
+from tests.engine.fake import FakeDevice, expected_output
+
+
+class Worker:
+    """A scheduler one step ahead of a fake device, which runs a step only when it is collected."""
+
+    def __init__(self, **limits):
+        self.limits = Limits(**dict(pages=16, max_model_len=512, seats=4, chunk_tokens=100) | limits)
+        self.scheduler, self.device = Scheduler(self.limits), FakeDevice(self.limits)
+        self.pages = self.scheduler.residency.pages
+        self.heard, self.output, self.running = [], defaultdict(list), None
+
+    def add(self, attempt, request, mode=Mode.WHOLE):
+        self.scheduler.add(Sequence(attempt, request, mode))
+
+    def step(self):
+        launched = self.scheduler.schedule()
+        busy = bool(launched or self.running)
+        if self.running:
+            self.scheduler.confirm(self.device.run(self.running.batch))
+        self.running = launched
+        for notice in self.scheduler.take_notices():
+            self.heard.append(notice)
+            for attempt, position, token in notice.tokens if isinstance(notice, notices.Produced) else ():
+                assert position == len(self.output[attempt])
+                self.output[attempt].append(token.id)
+        return busy
+
+    def run(self):
+        for _ in range(10_000):
+            if not self.step():
+                return
+        raise AssertionError("never became idle")
+
+    def said(self, kind):
+        return [notice for notice in self.heard if isinstance(notice, kind)]
+
+
+def request(length, max_tokens=5, start=0, root=b"", **sampling):
+    return Request("r", tuple(range(start, start + length)), Sampling(max_tokens, **sampling), (), root)
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_random_traffic_in_a_small_pool_gives_every_request_its_own_output(seed):
+    rng = random.Random(seed)
+    worker = Worker(
+        pages=rng.choice([7, 10]),
+        seats=rng.choice([2, 6]),
+        chunk_tokens=rng.choice([33, 64, 500]),
+        drafts=seed % 4,
+        swap_pages=rng.choice([0, 3, 50]),
+        prefix_caching=seed % 3 > 0,
+    )
+    requests, cancelled = {}, set()
+    for attempt in range(16):
+        length = rng.choice([1, 63, 64, 65, 128, rng.randrange(1, 250)])
+        requests[attempt] = request(length, rng.randrange(1, 150), rng.randrange(2), stop_token_ids=(seed,))
+        worker.add(attempt, requests[attempt])
+        for _ in range(rng.randrange(12)):
+            worker.step()
+        if rng.random() < 0.2:
+            cancelled.add(victim := rng.randrange(attempt + 1))
+            worker.scheduler.end(victim)
+    worker.run()
+    for attempt, wanted in requests.items():
+        output = worker.output[attempt]
+        assert output == expected_output(wanted)[: len(output) if attempt in cancelled else None]
+    assert worker.pages.in_use == worker.scheduler.residency.swap.in_use == 0
+
+
+@pytest.mark.parametrize(("swap_pages", "recomputes"), [(0, True), (8, False)])
+def test_a_preempted_request_resumes_and_swap_saves_recomputing_it(swap_pages, recomputes):
+    worker = Worker(pages=5, swap_pages=swap_pages)
+    requests = [request(60, 200, start) for start in (0, 1)]
+    for attempt, wanted in enumerate(requests):
+        worker.add(attempt, wanted)
+    worker.run()
+    assert list(worker.output.values()) == [expected_output(wanted) for wanted in requests]
+    assert worker.scheduler.counts.preemptions > 0
+    assert (worker.scheduler.counts.prompt_tokens_computed > 120) == recomputes
+
+
+def test_a_repeated_prompt_computes_only_its_last_page_unless_the_salt_differs():
+    worker, computed = Worker(), []
+    for attempt, root in enumerate([b"a", b"a", b"b"]):
+        worker.add(attempt, request(256, root=root))
+        worker.run()
+        computed.append(worker.scheduler.counts.prompt_tokens_computed - sum(computed))
+    assert computed == [256, 64, 256]
+
+
+def test_a_short_prompt_is_not_stuck_behind_a_long_one_nor_the_long_one_starved():
+    worker = Worker(pages=64, seats=32)
+    worker.add(0, request(500, 1))
+    for attempt in range(1, 12):
+        worker.add(attempt, request(50, 1, attempt))
+        worker.add(100 + attempt, request(50, 1, 100 + attempt))
+        worker.step()
+    assert next(iter(worker.output)) == 1
+    assert worker.output[0]
+
+
+def test_small_requests_overtake_one_that_does_not_fit_but_not_for_ever():
+    worker = Worker(pages=9)
+    worker.add(0, request(100), Mode.IMPORT)
+    worker.add(1, request(500, 1))
+    for attempt in range(2, 50):
+        worker.add(attempt, request(1, 1))
+    worker.run()
+    assert len(worker.output) == MAX_OVERTAKES
+    worker.scheduler.end(0)
+    worker.run()
+    assert len(worker.output) == 49
+
+
+def test_pages_stay_in_use_until_the_last_step_that_touches_them_has_ended():
+    worker = Worker()
+    worker.add(0, request(100))
+    worker.step()
+    worker.scheduler.end(0)
+    assert worker.pages.in_use == 2
+    worker.step()
+    assert (worker.pages.in_use, worker.output) == (0, {})
+
+
+def test_a_hand_off_computes_the_prompt_once_and_shares_pages_only_after_the_commit():
+    prefill, decode, wanted = Worker(), Worker(), request(200, 70)
+    prefill.add(0, wanted, Mode.EXPORT)
+    decode.add(0, wanted, Mode.IMPORT)
+    prefill.run()
+    decode.run()
+    assert (len(prefill.output[0]), prefill.pages.in_use) == (1, 4)
+    assert not decode.said(notices.Renamed)
+    (sent,), (reserved,) = prefill.said(notices.Admitted), decode.said(notices.Admitted)
+    for source, destination in zip(sent.pages, reserved.pages, strict=True):
+        decode.device.pages[destination] = prefill.device.pages[source]
+    decode.output[0] = list(prefill.output[0])
+    for _ in range(2):  # a repeated commit changes nothing
+        decode.scheduler.start(0, prefill.output[0][0])
+    decode.run()
+    assert decode.output[0] == expected_output(wanted)
+    assert (decode.scheduler.counts.prompt_tokens_computed, decode.pages.cached) == (0, 4)
+
+
+def test_a_reservation_is_revoked_for_a_running_stream_but_keeps_its_pages_until_ended():
+    worker = Worker(pages=6)
+    worker.add(0, request(60, 200))
+    worker.add(1, request(256, start=1), Mode.IMPORT)
+    worker.run()
+    (parked,) = worker.said(notices.Parked)
+    assert (parked.attempt, type(parked.error), worker.pages.in_use) == (1, notices.Revoked, 6)
+    worker.scheduler.end(1)
+    worker.run()
+    assert worker.output[0] == expected_output(request(60, 200))
+
+
+def test_a_short_remainder_is_computed_where_it_was_to_be_fetched():
+    worker = Worker(local_prefill_below=65)
+    for attempt, length in enumerate([64, 128, 250]):
+        worker.add(attempt, request(length), Mode.IMPORT)
+        worker.run()
+    assert [(n.held, n.computes) for n in worker.said(notices.Admitted)] == [(0, True), (1, True), (2, False)]
+
+
+def test_only_arrivals_past_the_queue_limit_are_refused():
+    worker = Worker(seats=2, max_queue=1)
+    for attempt in range(5):
+        worker.add(attempt, request(10))
+    worker.run()
+    assert {n.attempt: type(n.error) for n in worker.said(notices.Parked)} == {3: Overloaded, 4: Overloaded}
+    assert sorted(worker.output) == [0, 1, 2]
+
+
+def test_prompt_scores_cover_every_position_once_even_when_the_prompt_is_cached():
+    worker = Worker()
+    for attempt in range(2):
+        worker.add(attempt, request(250, prompt_logprobs=True))
+        worker.run()
+    scores = [token.logprob for n in worker.said(notices.Scored) if n.attempt for token in n.tokens]
+    assert scores == [-position for position in range(1, 250)]
+
+
+def test_a_token_from_logits_that_are_not_numbers_is_never_delivered():
+    worker = Worker()
+    worker.add(0, request(10))
+    worker.scheduler.schedule()
+    worker.scheduler.confirm(Outcome({0: [Token(0, float("nan"))]}, {}, {}))
+    worker.step()
+    assert not worker.output
+    assert "not numbers" in str(worker.said(notices.Parked)[0].error)
+
+
+def test_a_batch_survives_its_broadcast():
+    worker = Worker()
+    worker.add(0, request(150, seed=-5, temperature=0.5, grammar='é"\n'))
+    batch = worker.scheduler.schedule().batch
+    again = Batch.decode(batch.encode())
+    assert (again.chunks, again.encode()) == (batch.chunks, batch.encode())
