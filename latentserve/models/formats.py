@@ -133,7 +133,7 @@ class Int4:
 
     def fill(self, source: Source, part: Part, weight: Int4Weight, row: int) -> None:
         codes, scales, zeros = self.read(source, part, weight.packed.device)
-        _put(weight.packed, row, pack_int4(codes, weight.group))
+        _put(weight.packed, row, pack_int4(codes))
         for held, found in (weight.scales, scales), (weight.zeros, zeros):
             if held is not None and found is not None:
                 _put(held, row, _subdivide(found, 1, part.columns, self.group, weight.group))
@@ -229,9 +229,12 @@ def _subdivide(scales: Tensor, dim: int, span: range, unit: int, smaller: int) -
 def _group(unit: int, matrices: Matrices) -> int:
     """The longest run of inputs, dividing `unit`, that shares a scale in every part."""
     group = math.gcd(unit, *(part.columns.start for parts in matrices for part in parts))
+    first = matrices[0][0]
+    if first.columns.stop < first.inputs:  # where the next rank starts: all ranks refuse together
+        group = math.gcd(group, first.columns.stop)
     if group < NARROWEST_GROUP:
         raise ConfigError(
-            f"{matrices[0][0].module} is quantised, and cannot be cut into runs of {NARROWEST_GROUP} inputs. "
+            f"{first.module} is quantised, and cannot be cut into runs of {NARROWEST_GROUP} inputs. "
             "Use fewer ranks, or --enable-expert-parallel if it is an expert."
         )
     return group

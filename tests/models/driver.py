@@ -12,9 +12,9 @@ from latentserve.models.load import ModelOptions, load_model
 POISON = 0xFF  # NaN in every float type that a page holds
 
 
-def load(folder, device="cpu", dtype=torch.float32, kv="auto", kernels="auto", **options):
+def load(folder, device="cpu", dtype=torch.float32, kv="auto", target=None, **options):
     device = torch.device(device)
-    options = ModelOptions(device, dtype, kv, find_target(device, kernels), 4096, **options)
+    options = ModelOptions(device, dtype, kv, target or find_target(device), 4096, **options)
     return load_model(folder, read_spec(folder), options)
 
 

@@ -1,0 +1,75 @@
+"""Quantising a float matrix into each checkpoint format.
+
+Each function returns the tensors to store, by suffix, and the matrix that they stand for. These share
+no code with the loader, and `tests/models/test_formats.py` pins their packing to known words.
+"""
+
+import torch
+
+GROUP = 64
+AWQ_ORDER = (0, 2, 4, 6, 1, 3, 5, 7)
+
+
+def fp8(weight):
+    values, scales = torch.empty_like(weight), torch.empty([-(-n // 128) for n in weight.shape])
+    exact = torch.empty_like(weight)
+    for i in range(scales.shape[0]):
+        for j in range(scales.shape[1]):
+            block = slice(128 * i, 128 * i + 128), slice(128 * j, 128 * j + 128)
+            scales[i, j] = weight[block].abs().max() / 448 * (1 + (i + 2 * j) % 3)
+            values[block] = (weight[block] / scales[i, j]).to(torch.float8_e4m3fn).float()
+            exact[block] = values[block] * scales[i, j]
+    return dict(weight=values.to(torch.float8_e4m3fn), weight_scale_inv=scales), exact
+
+
+def words(codes, order=range(8)):
+    """Codes 0 to 15 [rows, 8 * n] as int32 [rows, n]."""
+    return sum(codes.long()[:, column::8] << 4 * nibble for nibble, column in enumerate(order)).int()
+
+
+def four_bits(weight, scale_dtype, symmetric):
+    groups = weight.unflatten(1, (-1, GROUP))
+    scales = (groups.abs().amax(-1, keepdim=True) / 7).to(scale_dtype)
+    zeros = torch.full_like(scales, 8).float()
+    if not symmetric:
+        zeros = (-groups.amin(-1, keepdim=True) / scales).round().clamp(0, 15)
+    codes = (groups / scales + zeros).round().clamp(0, 15)
+    return codes.flatten(1), scales[..., 0], zeros[..., 0], ((codes - zeros) * scales).flatten(1)
+
+
+def awq(weight):
+    codes, scales, zeros, exact = four_bits(weight, torch.float16, symmetric=False)
+    return dict(qweight=words(codes.T, AWQ_ORDER), qzeros=words(zeros.T, AWQ_ORDER), scales=scales.T), exact
+
+
+def int4(weight, symmetric=True):
+    codes, scales, zeros, exact = four_bits(weight, torch.bfloat16, symmetric)
+    stored = dict(weight_packed=words(codes), weight_scale=scales, weight_shape=torch.tensor(weight.shape))
+    return stored | ({} if symmetric else dict(weight_zero_point=words(zeros.T).T)), exact
+
+
+def compressed(symmetric, ignore):
+    weights = dict(num_bits=4, type="int", symmetric=symmetric, strategy="group", group_size=GROUP)
+    groups = dict(group_0=dict(targets=["Linear"], weights=weights, input_activations=None))
+    return dict(
+        quant_method="compressed-tensors", format="pack-quantized", config_groups=groups, ignore=ignore
+    )
+
+
+# For each format: how to quantise, the modules quantised as in released checkpoints, and the config.
+LINEARS = r".*\.(?!weights_proj|eh_proj)(\w+_proj(_with_mqa)?|wk|wq_b)"
+FORMATS = {
+    "fp8": (fp8, LINEARS, dict(quant_method="fp8", fmt="e4m3", weight_block_size=[128, 128])),
+    "awq": (
+        awq,
+        r"(?!.*(indexer|kv_a_proj))" + LINEARS,
+        dict(quant_method="awq", bits=4, group_size=GROUP, zero_point=True, version="gemm")
+        | dict(modules_to_not_convert=["self_attn.indexer", "self_attn.kv_a_proj_with_mqa"]),
+    ),
+    "int4": (
+        int4,
+        r".*\.experts\..*",
+        compressed(True, ["re:.*self_attn.*", "re:.*shared_experts.*", r"re:.*mlp\.(gate|up|down)_proj.*"]),
+    ),
+    "int4-zeros": (lambda weight: int4(weight, symmetric=False), LINEARS, compressed(False, ["lm_head"])),
+}
