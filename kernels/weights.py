@@ -46,14 +46,14 @@ class Int4Weight:
 Weight = Tensor | Fp8Weight | Int4Weight
 
 
-def pack_int4(codes: Tensor, group: int) -> Tensor:
+def pack_int4(codes: Tensor, group: int = 32) -> Tensor:
     """Codes 0 to 15 [..., in] to uint8 [..., in / 2]. The result can be cut between groups.
 
-    A group's first half takes the low nibbles and its second half the high ones, so that a kernel
-    gets two runs of consecutive inputs without moving a value.
+    Every 32 codes fill eight 16-bit words, and code i takes nibble i // 8 of word i % 8. One shift
+    and mask then give a kernel consecutive inputs, in the places where it multiplies them.
     """
-    low, high = codes.to(torch.uint8).unflatten(-1, (-1, 2, group // 2)).unbind(-2)
-    return (low | high << 4).flatten(-2)
+    low, high = codes.to(torch.uint8).unflatten(-1, (-1, 2, 2, 8)).unbind(-2)
+    return (low | high << 4).transpose(-1, -2).flatten(-3)
 
 
 def dequantise(weight: Weight, dtype: torch.dtype) -> Tensor:
@@ -62,8 +62,8 @@ def dequantise(weight: Weight, dtype: torch.dtype) -> Tensor:
         scales = weight.scales.repeat_interleave(weight.block[0], -2).repeat_interleave(weight.block[1], -1)
         return (weight.values.float() * scales[..., : weight.shape[-2], : weight.shape[-1]]).to(dtype)
     if isinstance(weight, Int4Weight):
-        packed = weight.packed.unflatten(-1, (-1, weight.group // 2))
-        codes = torch.cat([packed & 15, packed >> 4], -1).float()
+        packed = weight.packed.unflatten(-1, (-1, 8, 2)).transpose(-1, -2)
+        codes = torch.cat([packed & 15, packed >> 4], -1).reshape(*weight.scales.shape, -1).float()
         zeros = 8 if weight.zeros is None else weight.zeros[..., None]
         return ((codes - zeros) * weight.scales[..., None]).flatten(-2).to(dtype)
     return weight.to(dtype)

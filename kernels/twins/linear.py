@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from latentserve.kernels.target import Target
-from latentserve.kernels.weights import Fp8Weight, Weight, dequantise
+from latentserve.kernels.weights import Fp8Weight, Int4Weight, Weight, dequantise
 
 E4M3_MAX = 448.0
 MIN_AMAX = 1e-10
@@ -23,6 +23,8 @@ def round_activations(x: Tensor, block: int, ue8m0: bool) -> Tensor:
 
 
 def linear(target: Target, x: Tensor, weight: Weight, out_dtype: torch.dtype) -> Tensor:
+    if isinstance(weight, Int4Weight):
+        weight = dequantise(weight, x.dtype)
     if isinstance(weight, Tensor) and out_dtype == x.dtype:
         return F.linear(x, weight)
     if isinstance(weight, Fp8Weight) and target.native_fp8:

@@ -1,0 +1,76 @@
+"""The experts as two grouped matmuls. Shapes are in `kernels/experts.py`.
+
+Tokens are never copied into expert order: the matmuls gather and scatter rows through a list.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from latentserve.kernels.portable.activations import combine
+from latentserve.kernels.portable.matmul import Groups, matmul
+from latentserve.kernels.portable.matmul_tiles import choose_tile
+from latentserve.kernels.target import Target
+from latentserve.kernels.weights import Weight
+
+GROUP_BLOCK = 512
+
+
+@triton.jit(do_not_specialize=["tokens", "first"])
+def _group(
+    picks_ptr: tl.tensor,
+    pairs_ptr: tl.tensor,
+    counts_ptr: tl.tensor,
+    tokens: tl.tensor,
+    first: tl.tensor,
+    PICKS: tl.constexpr,
+    PICK_BLOCK: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """A program lists one expert's pairs. A token picks an expert at most once."""
+    expert, pick = tl.program_id(0), tl.arange(0, PICK_BLOCK)[None, :]
+    count = 0
+    for start in range(0, tokens, BLOCK):
+        token = start + tl.arange(0, BLOCK)[:, None]
+        pairs = token * PICKS + pick
+        picks = tl.load(picks_ptr + pairs, (token < tokens) & (pick < PICKS), -1)
+        pair = tl.max(tl.where(picks == first + expert, pairs, -1), 1)
+        found = (pair >= 0).to(tl.int32)
+        tl.store(pairs_ptr + expert * tokens + count + tl.cumsum(found, 0) - 1, pair, pair >= 0)
+        count += tl.sum(found)
+    tl.store(counts_ptr + expert, count)
+
+
+def group_pairs(picks: Tensor, held: range) -> Groups:
+    tokens, count = picks.shape
+    groups = Groups(picks.new_empty(len(held), tokens), picks.new_empty(len(held)))
+    block = triton.next_power_of_2(count)
+    _group[(len(held),)](
+        picks, groups.pairs, groups.counts, tokens, held.start, count, block, GROUP_BLOCK, num_warps=8
+    )
+    return groups
+
+
+def expert_mlp(
+    target: Target,
+    x: Tensor,
+    gate_up: Weight,
+    down: Weight,
+    picks: Tensor,
+    weights: Tensor,
+    first: int,
+    add: Tensor | None,
+    out_dtype: torch.dtype,
+) -> Tensor:
+    experts, hidden, width = down.shape
+    pairs, held = picks.numel(), range(first, first + experts)
+    if not pairs:
+        return x.to(out_dtype)
+    groups = group_pairs(picks, held)
+    # Half as many again as the mean, since a second tile would read the weights again.
+    busy = min(len(x), triton.cdiv(3 * pairs, 2 * experts))
+    inner, parts = x.new_empty(pairs, 1, width), x.new_empty(pairs, 1, hidden, dtype=out_dtype)
+    matmul(target, x, gate_up, inner, choose_tile(target, gate_up, x.itemsize, busy), groups)
+    matmul(target, inner[:, 0], down, parts, choose_tile(target, down, x.itemsize, busy), groups)
+    return combine(parts.view(*picks.shape, hidden), out_dtype, picks, weights, held, add)

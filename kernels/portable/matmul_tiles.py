@@ -1,0 +1,41 @@
+"""The rule that gives a matmul its launch settings."""
+
+import math
+from dataclasses import dataclass
+
+from latentserve.kernels.target import Target
+from latentserve.kernels.weights import Fp8Weight, Int4Weight, Weight
+
+RESERVED_SHARED_MEMORY = 4096
+
+
+@dataclass(frozen=True)
+class Tile:
+    """A program multiplies `rows` of the weight by `tokens` tokens, `depth` inputs at a step."""
+
+    tokens: int
+    rows: int
+    depth: int
+    warps: int
+    stages: int
+
+
+def choose_tile(target: Target, weight: Weight, itemsize: int, tokens: int) -> Tile:
+    """For about `tokens` tokens to a matrix, whose values take `itemsize` bytes."""
+    width = 16 if tokens <= 16 else 64 if tokens <= 64 else 128
+    if itemsize == 4:  # no tensor cores
+        return Tile(min(width, 64), 64, 64 if isinstance(weight, Int4Weight) else 32, 4, 2)
+    rows, warps, stages = (64, 4, 4) if width <= 64 else (128, 8, 4)
+    if isinstance(weight, Fp8Weight):
+        depth, weight_size = math.gcd(weight.block[1], 128), 1.0
+        itemsize = 1 if target.native_fp8 else itemsize
+    elif isinstance(weight, Int4Weight):
+        depth, weight_size = 128, 0.5
+    else:
+        depth, weight_size = 128 if width == 16 else 64, itemsize
+        if width == 128 and target.arch == 90:
+            rows = 256
+    stage = depth * (rows * weight_size + width * itemsize)
+    return Tile(
+        width, rows, depth, warps, min(stages, int((target.shared_memory - RESERVED_SHARED_MEMORY) // stage))
+    )

@@ -1,0 +1,114 @@
+"""Routing, one token to a warp. Shapes are in `kernels/routing.py`."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from latentserve.kernels.routing import Routing
+from latentserve.kernels.target import Target
+
+LOWEST = tl.constexpr(-1e30)
+"""Stands in for NaN. It is above the -inf of a taken expert, so picks are always distinct."""
+
+
+@triton.jit
+def _first_best(values: tl.tensor, ids: tl.tensor) -> tl.tensor:
+    return tl.min(tl.where(values == tl.max(values), ids, 1 << 30))
+
+
+@triton.jit
+def _limit_groups(choice: tl.tensor, ids: tl.tensor, KEPT: tl.constexpr, BEST_TWO: tl.constexpr) -> tl.tensor:
+    """choice and ids: [groups, experts of a group]. All but the best KEPT groups become -inf."""
+    merit = tl.max(choice, 1)
+    if BEST_TWO:
+        best = tl.min(tl.where(choice == merit[:, None], ids, 1 << 30), 1)
+        merit += tl.max(tl.where(ids == best[:, None], -float("inf"), choice), 1)
+    group = tl.arange(0, choice.shape[0])
+    earlier = (merit[None, :] == merit[:, None]) & (group[None, :] < group[:, None])
+    rank = tl.sum(((merit[None, :] > merit[:, None]) | earlier).to(tl.int32), 1)
+    return tl.where(rank[:, None] < KEPT, choice, -float("inf"))
+
+
+@triton.jit(do_not_specialize_on_alignment=["slots_ptr"])
+def _route(
+    logits_ptr: tl.tensor,
+    bias_ptr: tl.tensor,
+    slots_ptr: tl.tensor,
+    picks_ptr: tl.tensor,
+    weights_ptr: tl.tensor,
+    logits_stride: tl.tensor,
+    scale: tl.tensor,
+    EXPERTS: tl.constexpr,
+    ACTIVE: tl.constexpr,
+    SHARED: tl.constexpr,
+    SIGMOID: tl.constexpr,
+    RENORMALISE: tl.constexpr,
+    GROUPS: tl.constexpr,
+    KEPT: tl.constexpr,
+    GROUP_BLOCK: tl.constexpr,
+    MEMBER_BLOCK: tl.constexpr,
+    PICK_BLOCK: tl.constexpr,
+) -> None:
+    token = tl.program_id(0)
+    MEMBERS: tl.constexpr = EXPERTS // GROUPS
+    group, member = tl.arange(0, GROUP_BLOCK)[:, None], tl.arange(0, MEMBER_BLOCK)[None, :]
+    real = (group < GROUPS) & (member < MEMBERS)
+    ids = tl.where(real, group * MEMBERS + member, EXPERTS)
+    logits = tl.load(logits_ptr + token * logits_stride + ids, real, -float("inf"))
+    if SIGMOID:
+        scores = tl.sigmoid(logits)
+    else:
+        scores = tl.exp(logits - tl.max(logits))
+        scores /= tl.sum(scores)
+    choice = scores
+    if bias_ptr is not None:
+        choice += tl.load(bias_ptr + ids, real, 0.0)
+    choice = tl.where(real, tl.where(choice > LOWEST, choice, LOWEST), -float("inf"))
+    if KEPT < GROUPS:
+        choice = _limit_groups(choice, ids, KEPT, SIGMOID and MEMBERS > 1)
+
+    place = tl.arange(0, PICK_BLOCK)
+    picks = EXPERTS + place - ACTIVE
+    weights = tl.zeros([PICK_BLOCK], tl.float32)
+    for turn in tl.static_range(ACTIVE):
+        pick = _first_best(choice, ids)
+        picks = tl.where(place == turn, pick, picks)
+        weights = tl.where(place == turn, tl.sum(tl.where(ids == pick, scores, 0.0)), weights)
+        choice = tl.where(ids == pick, -float("inf"), choice)
+    if RENORMALISE:
+        weights /= tl.sum(weights) + 1e-20
+    if slots_ptr is not None:
+        picks = tl.where(tl.load(slots_ptr + token) < 0, -1, picks)
+    out = token * (ACTIVE + SHARED) + place
+    tl.store(picks_ptr + out, picks, place < ACTIVE + SHARED)
+    tl.store(weights_ptr + out, tl.where(place < ACTIVE, weights * scale, 1.0), place < ACTIVE + SHARED)
+
+
+def route(
+    target: Target, logits: Tensor, bias: Tensor | None, routing: Routing, slots: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    tokens, experts = logits.shape
+    weights = logits.new_empty(tokens, routing.active + routing.shared)
+    picks = torch.empty_like(weights, dtype=torch.int32)
+    _route[(tokens,)](
+        logits,
+        bias,
+        slots,
+        picks,
+        weights,
+        logits.stride(0),
+        float(routing.scale),
+        EXPERTS=experts,
+        ACTIVE=routing.active,
+        SHARED=routing.shared,
+        SIGMOID=routing.sigmoid,
+        RENORMALISE=routing.renormalise,
+        GROUPS=routing.groups,
+        KEPT=routing.kept_groups,
+        GROUP_BLOCK=triton.next_power_of_2(routing.groups),
+        MEMBER_BLOCK=triton.next_power_of_2(experts // routing.groups),
+        PICK_BLOCK=triton.next_power_of_2(picks.shape[1]),
+        num_warps=1,
+    )
+    return picks, weights

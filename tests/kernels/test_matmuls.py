@@ -1,0 +1,175 @@
+"""Weight formats, dense layers and experts."""
+
+import itertools
+from dataclasses import replace
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from latentserve.kernels.experts import expert_mlp
+from latentserve.kernels.linear import gated_linear, linear
+from latentserve.kernels.target import Path, Target, find_target
+from latentserve.kernels.twins.linear import round_activations
+from latentserve.kernels.weights import Int4Weight, dequantise, pack_int4
+from tests.kernels.harness import sample
+from tests.kernels.layer_cases import HALF_DTYPES, ROUNDING, agrees, error, make_weight, randn
+
+F16, F32 = torch.float16, torch.float32
+FORMATS = ("awq-128", "fp8", "plain", "int4-32")
+
+
+def dense(target, device, dtype, kind, tokens, height, depth, out_dtype=None):
+    x = randn(device, dtype, tokens, depth + 16)[:, :depth]
+    return (linear(target, x, make_weight(device, dtype, kind, height, depth), out_dtype),)
+
+
+def gated(target, device, dtype, kind, tokens, width, depth):
+    weight = make_weight(device, dtype, kind, 2 * width, depth)
+    return (gated_linear(target, randn(device, dtype, tokens, depth), weight),)
+
+
+def expert_inputs(device, dtype, kind, tokens, hidden, width, held=4, total=6):
+    """Three picks of `total` experts, and the second token is padding."""
+    weights, picks = randn(device, F32, tokens, total).softmax(1).topk(3)
+    picks[1:2] = -1
+    gate_up = make_weight(device, dtype, kind, held, 2 * width, hidden)
+    down = make_weight(device, dtype, kind, held, hidden, width)
+    return randn(device, dtype, tokens, hidden), gate_up, down, picks.int(), weights
+
+
+def mixture(target, device, dtype, *args):
+    x, *rest = expert_inputs(device, dtype, *args)
+    return expert_mlp(target, x, *rest, first=1), expert_mlp(target, x, *rest, add=x / 8, out_dtype=F32)
+
+
+def check_chain(target, device, case, dtype, kind, *args):
+    """For results that pass through several roundings.
+
+    Where the inner activations are quantised, a rounding moves some of them by a whole FP8 step.
+    """
+    requantised = case is mixture and kind.startswith(("fp8", "ue8m0")) and target.native_fp8
+    agrees(target, device, case, dtype, kind, *args, tolerance=4e-2 if requantised else 4 * ROUNDING[dtype])
+
+
+def test_an_fp8_value_takes_the_scale_of_its_block_at_the_edges_too():
+    weight = make_weight("cpu", F32, "fp8", 2, 200, 130)
+    plain = dequantise(weight, F32)
+    for e, i, j in itertools.product([0, 1], [0, 127, 128, 199], [0, 127, 128, 129]):
+        assert plain[e, i, j] == weight.values[e, i, j].float() * weight.scales[e, i // 128, j // 128]
+
+
+def test_int4_codes_survive_packing_and_cutting():
+    codes, zeros = torch.randint(16, (3, 128)), torch.randint(16, (3, 2), dtype=torch.uint8)
+    scales = randn("cpu", F32, 3, 2)
+    expected = (codes - zeros.repeat_interleave(64, 1)) * scales.repeat_interleave(64, 1)
+    packed = pack_int4(codes)
+    assert torch.equal(dequantise(Int4Weight(packed, scales, zeros, 64), F32), expected)
+    cut = Int4Weight(packed[:, 32:], scales[:, 1:], None, 64)
+    assert torch.equal(dequantise(cut, F32), (codes[:, 64:] - 8) * scales[:, 1:])
+
+
+def test_activations_are_scaled_per_token_and_block():
+    x = torch.tensor([[448.0, 17.0, 0.0, 0.0, 3e-4], [7.5, 1.0, 0.0, 0.0, 0.0]])
+    torch.testing.assert_close(round_activations(x, 2, False)[0], torch.tensor([448, 16, 0, 0, 3e-4]))
+    assert round_activations(x, 2, False)[1, 1] != 1
+    assert round_activations(x, 2, True)[1].tolist() == [7.5, 1, 0, 0, 0]
+
+
+@pytest.mark.parametrize("kind", FORMATS)
+def test_twin_sums_the_picked_experts_that_it_holds(kind):
+    x, gate_up, down, picks, weights = expert_inputs("cpu", F32, kind, 7, 128, 128)
+    gates, ups = torch.einsum("th,eoh->teo", x, dequantise(gate_up, F32)).chunk(2, -1)
+    every = torch.einsum("tew,ehw->teh", F.silu(gates) * ups, dequantise(down, F32))
+    shares = ((picks[..., None] == torch.arange(1, 5)) * weights[..., None]).sum(1)
+    got = expert_mlp(Target(), x, gate_up, down, picks, weights, first=1, add=x)
+    torch.testing.assert_close(got, x + torch.einsum("te,teh->th", shares, every))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "kind", "tokens", "height", "depth"),
+    [
+        (F16, "fp8", 3, 200, 1100),
+        (F32, "fp8-24-32", 70, 72, 80),
+        (F16, "awq-128", 17, 72, 1024),
+        (F16, "int4-32", 130, 40, 160),
+        (F32, "awq-96", 1, 24, 192),
+    ],
+)
+def test_dense_layers_agree_with_twins(everywhere, dtype, kind, tokens, height, depth):
+    everywhere(check_dense, dtype, kind, tokens, height, depth)
+
+
+def check_dense(target, device, dtype, kind, *args):
+    # Hopper's FP8 tensor cores keep about 14 bits of a sum.
+    short = 2.0**-11 * (kind.startswith(("fp8", "ue8m0")) and target.native_fp8)
+    agrees(target, device, dense, dtype, kind, *args, tolerance=2 * ROUNDING[dtype] + short)
+
+
+def test_gating_agrees_with_twin(everywhere):
+    everywhere(check_chain, gated, F16, "plain", 3, 1100, 32)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "kind", "tokens", "hidden", "width"),
+    [
+        (F32, "plain", 1, 40, 20),
+        (F16, "plain", 530, 32, 24),
+        (F16, "fp8", 5, 160, 72),
+        (F16, "awq-64", 30, 64, 64),
+        (F32, "int4-32", 4, 64, 32),
+    ],
+)
+def test_experts_agree_with_twins(everywhere, dtype, kind, tokens, hidden, width):
+    everywhere(check_chain, mixture, dtype, kind, tokens, hidden, width)
+
+
+def check_large_sums(target, device, kind):
+    x, weight = randn(device, F16, 2, 128).sign() * 6e4, make_weight(device, F16, kind, 64, 128)
+    got = linear(target, x, weight, F32)
+    assert got.abs().max() > torch.finfo(F16).max
+    assert error(got, x.float() @ dequantise(weight, F32).T) < 1e-3
+
+
+@pytest.mark.parametrize("kind", ["fp8", "awq-128"])
+def test_fp16_inputs_may_sum_past_the_range_of_fp16(everywhere, kind):
+    everywhere(check_large_sums, kind)
+
+
+@pytest.mark.parametrize("dtype", HALF_DTYPES)
+@pytest.mark.parametrize("kind", [*FORMATS, "ue8m0"])
+@pytest.mark.parametrize("tokens", [2, 100, 701])
+def test_real_widths_on_the_gpu(on_gpu, dtype, kind, tokens):
+    on_gpu(check_dense, dtype, kind, tokens, 2112, 7168)
+    on_gpu(check_chain, mixture, dtype, kind, tokens, 2048, 1408, 8, 10)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("kind", "out_dtype"), [("fp8", None), ("ue8m0", F32), ("plain", F32)])
+@pytest.mark.parametrize("dtype", HALF_DTYPES)
+def test_the_default_path_with_its_library_calls(dtype, kind, out_dtype):
+    check_dense(find_target(torch.device("cuda")), "cuda", dtype, kind, 301, 576, 1536, out_dtype)
+
+
+def check_graph(target, device, kind):
+    x, gate_up, down, picks, weights = expert_inputs(device, torch.bfloat16, kind, 9, 256, 128)
+    expert_mlp(target, x, gate_up, down, picks, weights)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        out = expert_mlp(target, x, gate_up, down, picks, weights)
+    picks.copy_(picks.roll(4, 0))
+    graph.replay()
+    assert torch.equal(out, expert_mlp(target, x, gate_up, down, picks, weights))
+    assert error(out, expert_mlp(replace(target, path=Path.TORCH), x, gate_up, down, picks, weights)) < 4e-2
+
+
+@pytest.mark.parametrize("kind", ["plain", "fp8"])
+def test_one_graph_serves_any_picks(on_gpu, kind):
+    on_gpu(check_graph, kind)
+
+
+def test_compiles(compile_target):
+    for dtype, kind, tokens in sample(itertools.product(HALF_DTYPES, FORMATS, [400, 40, 2])):
+        x, *rest = expert_inputs("cpu", dtype, kind, tokens, 1024, 1024, 2, 3)
+        expert_mlp(compile_target, x, *rest)
+        if kind != "plain":
+            gated(compile_target, "cpu", dtype, kind, tokens, 64, 1024)

@@ -1,0 +1,78 @@
+import math
+
+import pytest
+import torch
+
+from latentserve.kernels.routing import Routing, route
+from latentserve.kernels.target import Target
+from tests.kernels.harness import sample
+from tests.kernels.layer_cases import agrees, randn
+
+RULES = {
+    "v3": (256, Routing(8, True, 8, 4, True, 2.5, shared=1)),
+    "v2-lite": (64, Routing(6, shared=2)),
+    "v2": (160, Routing(6, False, 8, 3, scale=16.0)),
+    "kimi": (384, Routing(8, True, renormalise=True, scale=2.827)),
+    "uneven": (9, Routing(2, True, 3, 2, True)),
+}
+
+
+def inputs(device, name):
+    experts, routing = RULES[name]
+    bias = randn(device, torch.float32, experts) * 0.3 - 1 if routing.sigmoid else None
+    return randn(device, torch.float32, 6, experts), bias, routing
+
+
+def routed(target, device, dtype, name):
+    slots = torch.tensor([5, 0, -1, 9, 2, -1], dtype=torch.int32, device=device)
+    return route(target, *inputs(device, name), slots)
+
+
+def by_hand(logits, bias, routing):
+    total = sum(map(math.exp, logits))
+    scores = [1 / (1 + math.exp(-x)) if routing.sigmoid else math.exp(x) / total for x in logits]
+    choice = [score + b for score, b in zip(scores, bias, strict=True)]
+    size = len(logits) // routing.groups
+    groups = [range(start, start + size) for start in range(0, len(logits), size)]
+    groups.sort(key=lambda group: -sum(sorted(choice[e] for e in group)[-2 if routing.sigmoid else -1 :]))
+    allowed = [expert for group in groups[: routing.kept_groups] for expert in group]
+    picks = sorted(allowed, key=lambda expert: -choice[expert])[: routing.active]
+    factor = routing.scale / (sum(scores[e] for e in picks) if routing.renormalise else 1)
+    shared = list(range(len(logits), len(logits) + routing.shared))
+    return picks + shared, [scores[e] * factor for e in picks] + [1] * routing.shared
+
+
+@pytest.mark.parametrize("name", RULES)
+def test_twin_follows_the_rules(name):
+    logits, bias, routing = inputs("cpu", name)
+    for row, picks, weights in zip(logits, *route(Target(), logits, bias, routing), strict=True):
+        expected = by_hand(row.tolist(), [0] * len(row) if bias is None else bias.tolist(), routing)
+        assert picks.tolist() == expected[0]
+        assert weights.tolist() == pytest.approx(expected[1], rel=1e-5)
+
+
+def test_padding_picks_nothing():
+    picks, _ = routed(Target(), "cpu", torch.float32, "v3")
+    assert (picks == -1).all(1).tolist() == [False, False, True, False, False, True]
+
+
+@pytest.mark.parametrize("name", RULES)
+def test_kernel_agrees_with_twin(everywhere, name):
+    everywhere(agrees, routed, torch.float32, name)
+
+
+def check_degenerate(target, device):
+    logits = torch.tensor([[0.0], [torch.nan]], device=device).repeat(1, 12)
+    for routing in (Routing(3), Routing(3, True, 3, 2, True)):
+        picks, _ = route(target, logits, None, routing)
+        assert picks.tolist() == [[0, 1, 2]] * 2
+
+
+def test_ties_and_nan_give_the_lowest_distinct_experts(everywhere):
+    check_degenerate(Target(), "cpu")
+    everywhere(check_degenerate)
+
+
+def test_compiles(compile_target):
+    for name in sample(RULES):
+        routed(compile_target, "cpu", torch.float32, name)
