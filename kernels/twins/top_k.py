@@ -13,7 +13,8 @@ def select(
     batch, queries, width = scores.shape
     ends = (lengths[:, None] - torch.arange(queries - 1, -1, -1, device=scores.device))[..., None]
     # What a query does not see comes last in its row, so it loses even a tie at -inf.
-    seen = scores.where(torch.arange(width, device=scores.device) < ends, -torch.inf)[..., skip:]
+    visible = torch.arange(width, device=scores.device) < ends
+    seen = scores.where(visible & ~scores.isnan(), -torch.inf)[..., skip:]
     best = seen.sort(descending=True, stable=True).indices[..., :top_k].sort().values + skip
     pages = page_table[:, None].expand(-1, queries, -1).gather(2, best // PAGE_SIZE)
     slots = page_table.new_full((batch, queries, top_k), -1)

@@ -1,0 +1,257 @@
+"""Absorbed attention over rows, read in place. Shapes are in `kernels/attention.py`.
+
+A program attends a block of columns, each a (query, head), to one piece of a sequence. Rows with one
+scale reach the tensor cores as float16 codes, and the scale is applied to scores and weights instead.
+Other rows are multiplied out into the query's type.
+"""
+
+from functools import cache
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from latentserve import page_hash
+from latentserve.kernels.layout import RowLayout
+from latentserve.kernels.portable import fp8, splits
+from latentserve.kernels.portable.access import load_tile, store_tile, tile
+from latentserve.kernels.portable.rows import describe, load_codes, load_latent, load_rope, locate, typed
+from latentserve.kernels.target import Target
+
+PAGE = tl.constexpr(page_hash.PAGE_SIZE)
+LOG2_E = tl.constexpr(1.4426950408889634)
+WEIGHT_BITS = tl.constexpr(14)
+"""Weights reach 2^14 and not 1, so that float16 keeps the many small ones of a long context."""
+
+
+class Launch(NamedTuple):
+    columns: int
+    rows: int
+    warps: int
+    stages: int
+    resident: int  # programs that share a multiprocessor
+    raw_codes: bool
+    flip: bool = False
+    registers: int | None = None
+
+
+@cache
+def settings(target: Target, layout: RowLayout, dtype: torch.dtype, columns: int) -> Launch:
+    raw_codes = layout.quantised and layout.one_scale and dtype != torch.float32
+    if dtype == torch.float32:
+        return Launch(16, 16, 8, 1, 1, False)
+    width = tile(layout.latent) + tile(layout.rope)
+    return Launch(16, 32 if width <= 640 else 16, 4, 3, 2, raw_codes)
+
+
+def _workers(target: Target, launch: Launch, columns: int) -> int:
+    return max(1, target.multiprocessors * launch.resident // triton.cdiv(columns, launch.columns))
+
+
+def plan_decode(
+    target: Target, layout: RowLayout, dtype: torch.dtype, heads: int, queries: int, lengths: Tensor
+) -> splits.Plan:
+    launch = settings(target, layout, dtype, heads * queries)
+    return splits.plan_splits(lengths, _workers(target, launch, heads * queries))
+
+
+def dense_decode(
+    target: Target,
+    q: Tensor,
+    rows: Tensor,
+    layout: RowLayout,
+    page_table: Tensor,
+    lengths: Tensor,
+    plan: splits.Plan,
+    scale: float,
+    causal: bool,
+    skip: int,
+    empty: float,
+) -> tuple[Tensor, Tensor]:
+    batch, queries, heads, _ = q.shape
+    columns = queries * heads
+    launch = settings(target, layout, q.dtype, columns)
+    out = q.new_empty(batch, queries, heads, layout.latent)
+    lse = q.new_empty(batch, queries, heads, dtype=torch.float32)
+    partials = splits.new_partials(plan.slots, columns, layout.latent, q.device)
+    _dense[(triton.cdiv(columns, launch.columns), plan.workers)](
+        q, typed(rows, layout), page_table, lengths, plan.work, out, lse, partials.out, partials.lse,
+        *q.stride()[:3], page_table.stride(0), lengths.stride(0), queries, heads, scale, empty, int(causal), skip,
+        describe(target, layout), launch, num_warps=launch.warps, num_stages=launch.stages,
+        maxnreg=launch.registers,
+    )  # fmt: skip
+    splits.merge(partials, plan, out, lse, empty)
+    return out, lse
+
+
+def sparse_attention(
+    target: Target,
+    q: Tensor,
+    rows: Tensor,
+    layout: RowLayout,
+    slots: Tensor,
+    scale: float,
+    peaks: Tensor | None,
+    empty: float,
+) -> tuple[Tensor, Tensor]:
+    (tokens, heads, _), picks = q.shape, slots.shape[1]
+    launch = settings(target, layout, q.dtype, heads)
+    pieces, share = splits.even_splits(tokens, picks, _workers(target, launch, heads) if peaks is None else 1)
+    out = q.new_empty(tokens, heads, layout.latent)
+    lse = q.new_empty(tokens, heads, dtype=torch.float32)
+    partials = splits.new_partials(tokens * pieces if pieces > 1 else 0, heads, layout.latent, q.device)
+    _sparse[(tokens * pieces * triton.cdiv(heads, launch.columns),)](
+        q, typed(rows, layout), slots.contiguous(), out, lse, peaks, partials.out, partials.lse,
+        *q.stride()[:2], heads, picks, pieces, share, rows.numel() // layout.row_bytes, scale, empty,
+        describe(target, layout), launch, num_warps=launch.warps, num_stages=launch.stages,
+        maxnreg=launch.registers,
+    )  # fmt: skip
+    splits.merge(partials, pieces, out, lse, empty)
+    return out, lse
+
+
+@triton.jit(
+    do_not_specialize=["table_stride", "length_stride", "queries", "heads", "causal", "skip"],
+    do_not_specialize_on_alignment=["page_table", "lengths"],
+)
+def _dense(
+    q: tl.tensor, rows: tl.tensor, page_table: tl.tensor, lengths: tl.tensor, work: tl.tensor,
+    out: tl.tensor, lse: tl.tensor, part_out: tl.tensor, part_lse: tl.tensor,
+    batch_stride: tl.tensor, query_stride: tl.tensor, head_stride: tl.tensor,
+    table_stride: tl.tensor, length_stride: tl.tensor, queries: tl.tensor, heads: tl.tensor,
+    scale: tl.tensor, empty: tl.tensor, causal: tl.tensor, skip: tl.tensor, ROW: tl.constexpr, LAUNCH: tl.constexpr,
+) -> None:  # fmt: skip
+    worker, columns = tl.program_id(1), queries * heads
+    column = tl.program_id(0) * LAUNCH.columns + tl.arange(0, LAUNCH.columns)
+    query, real = column // heads, column < columns
+    q += query.to(tl.int64) * query_stride + (column % heads).to(tl.int64) * head_stride
+    first, stop = splits.sequences_of(work, worker)
+    for sequence in range(first, stop):
+        length = tl.load(lengths + sequence * length_stride)
+        begin, end = splits.piece_of(work, worker, sequence, length)
+        if begin < end:
+            wide = tl.cast(sequence, tl.int64)
+            mixed, total, _peak = _attend(
+                q + wide * batch_stride, real, rows, page_table + wide * table_stride, begin, end,
+                skip, length - (queries - 1 - query) * causal, scale, ROW, LAUNCH, False,
+            )  # fmt: skip
+            if end - begin == length:
+                _store(out, lse, wide * columns + column, real, mixed, _or(total, empty), ROW)
+            else:
+                _store(part_out, part_lse, (wide + worker) * columns + column, real, mixed, total, ROW)
+
+
+@triton.jit(do_not_specialize=["heads", "picks", "pieces", "share", "pool"])
+def _sparse(
+    q: tl.tensor, rows: tl.tensor, slots: tl.tensor,
+    out: tl.tensor, lse: tl.tensor, peaks: tl.tensor, part_out: tl.tensor, part_lse: tl.tensor,
+    token_stride: tl.tensor, head_stride: tl.tensor, heads: tl.tensor, picks: tl.tensor,
+    pieces: tl.tensor, share: tl.tensor, pool: tl.tensor, scale: tl.tensor, empty: tl.tensor,
+    ROW: tl.constexpr, LAUNCH: tl.constexpr,
+) -> None:  # fmt: skip
+    # Neighbouring programs read the same rows, so all but one find them in the cache.
+    blocks = tl.cdiv(heads, LAUNCH.columns)
+    head = tl.program_id(0) % blocks * LAUNCH.columns + tl.arange(0, LAUNCH.columns)
+    piece = tl.program_id(0) // blocks
+    token, begin = (piece // pieces).to(tl.int64), piece % pieces * share
+    mixed, total, peak = _attend(
+        q + token * token_stride + head.to(tl.int64) * head_stride, head < heads, rows, slots + token * picks,
+        begin, tl.minimum(begin + share, picks), 0, pool, scale, ROW, LAUNCH, True,
+    )  # fmt: skip
+    if peaks is not None:
+        tl.store(peaks + token * heads + head, peak, head < heads)
+    if pieces == 1:
+        _store(out, lse, token * heads + head, head < heads, mixed, _or(total, empty), ROW)
+    else:
+        _store(part_out, part_lse, piece.to(tl.int64) * heads + head, head < heads, mixed, total, ROW)
+
+
+@triton.jit
+def _or(lse: tl.tensor, empty: tl.tensor) -> tl.tensor:
+    return tl.where(lse == -float("inf"), empty, lse)
+
+
+@triton.jit
+def _store(
+    out: tl.tensor, lse: tl.tensor, at: tl.tensor, real: tl.tensor, mixed: tl.tensor, total: tl.tensor,
+    ROW: tl.constexpr,
+) -> None:  # fmt: skip
+    store_tile(out + at * ROW.latent, real, mixed, ROW.latent)
+    tl.store(lse + at, total, real)
+
+
+@triton.jit
+def _attend(
+    q: tl.tensor, real: tl.tensor, rows: tl.tensor, index: tl.tensor, begin: tl.tensor, end: tl.tensor,
+    skip: tl.tensor, limit: tl.tensor, scale: tl.tensor,
+    ROW: tl.constexpr, LAUNCH: tl.constexpr, SPARSE: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
+    """Output, log-sum-exp and (without raw codes) top score of the columns at `q` over one piece.
+
+    If SPARSE, `index` holds slots and `limit` is the pool's size. Otherwise `index` holds pages, and
+    each column sees the positions from `skip` up to its `limit`.
+    """
+    q_latent = load_tile(q, real, ROW.latent, ROW.latent_tile)
+    q_rope = load_tile(q + ROW.latent, real, ROW.rope, ROW.rope_tile)
+    if LAUNCH.raw_codes:  # bfloat16 fits float16 exactly once it is brought within range
+        q_scale, inverse = fp8.scale_for(tl.max(tl.abs(q_latent.to(tl.float32)), 1), True)
+        q_latent = (q_latent.to(tl.float32) * inverse[:, None]).to(tl.float16)
+    top = tl.full([LAUNCH.columns], -1e30, tl.float32)  # finite, so that no row seen is not -inf minus -inf
+    if LAUNCH.flip:
+        total = tl.full([LAUNCH.rows, LAUNCH.columns], 0, tl.float32)
+        mixed = tl.full([ROW.latent_tile, LAUNCH.columns], 0, tl.float32)
+    else:
+        total = tl.full([LAUNCH.columns, LAUNCH.rows], 0, tl.float32)
+        mixed = tl.full([LAUNCH.columns, ROW.latent_tile], 0, tl.float32)
+    C: tl.constexpr = 0 if LAUNCH.flip else 1
+    R: tl.constexpr = 1 - C
+    for start in range(begin, end, LAUNCH.rows):
+        position = start + tl.arange(0, LAUNCH.rows)
+        if SPARSE:
+            slot = tl.load(index + position, position < end, -1)
+            present = (slot >= 0) & (slot < limit)
+            visible = present.expand_dims(R)
+        else:
+            slot = tl.load(index + start // PAGE) * PAGE + (position - start // PAGE * PAGE)
+            present = (position >= skip) & (position < end)
+            visible = present.expand_dims(R) & (position.expand_dims(R) < limit.expand_dims(C))
+        if LAUNCH.raw_codes:
+            latent = load_codes(rows, slot, present, ROW)
+        else:
+            latent = load_latent(rows, slot, present, ROW).to(q_latent.dtype)
+        rope = load_rope(rows, slot, present, ROW).to(q_rope.dtype)
+        if LAUNCH.flip:
+            scores = tl.dot(latent, q_latent.T, input_precision="ieee")
+        else:
+            scores = tl.dot(q_latent, latent.T, input_precision="ieee")
+        if LAUNCH.raw_codes:
+            row_scale = tl.load(
+                locate(rows, slot, ROW.scale_offset, tl.float32, ROW), present, 0.0
+            ).expand_dims(R)
+            scores = scores * q_scale.expand_dims(C) * row_scale
+        if LAUNCH.flip:
+            scores = tl.dot(rope, q_rope.T, scores, input_precision="ieee")
+        else:
+            scores = tl.dot(q_rope, rope.T, scores, input_precision="ieee")
+        scores = tl.where(visible, scores * (scale * LOG2_E), -float("inf"))
+        # The running maximum is that of weight times row scale, as their product is what must fit float16.
+        if LAUNCH.raw_codes:
+            exponent = (row_scale.to(tl.int32, bitcast=True) >> 23) - 127
+            new_top = tl.maximum(top, tl.max(scores + exponent, C) - WEIGHT_BITS)
+        else:
+            new_top = tl.maximum(top, tl.max(scores, C) - WEIGHT_BITS)
+        decay, weights = tl.exp2(top - new_top).expand_dims(C), tl.exp2(scores - new_top.expand_dims(C))
+        top, total = new_top, total * decay + weights
+        if LAUNCH.raw_codes:
+            weights *= row_scale
+        if LAUNCH.flip:
+            mixed = tl.dot(latent.T, weights.to(latent.dtype), mixed * decay, input_precision="ieee")
+        else:
+            mixed = tl.dot(weights.to(latent.dtype), latent, mixed * decay, input_precision="ieee")
+    if LAUNCH.flip:
+        mixed = mixed.T
+    norm = tl.sum(total, C)
+    peak = tl.where(norm == 0, -float("inf"), (top + WEIGHT_BITS) / LOG2_E)
+    return mixed * tl.where(norm == 0, 0.0, 1 / norm)[:, None], (top + tl.log2(norm)) / LOG2_E, peak

@@ -1,0 +1,172 @@
+"""Index keys and their scores, read in place. Shapes are in `kernels/indexer.py`."""
+
+from functools import cache
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from latentserve import page_hash
+from latentserve.kernels.layout import KeyLayout
+from latentserve.kernels.portable import fp8
+from latentserve.kernels.portable.access import load_tile, tile
+from latentserve.kernels.target import Target
+
+PAGE = tl.constexpr(page_hash.PAGE_SIZE)
+LEAST_PAGES = tl.constexpr(4)
+"""A program scores at least this many pages, to pay for preparing its queries."""
+WAVES = 16
+"""Programs per multiprocessor: enough that long and short sequences even out."""
+
+
+class Key(NamedTuple):
+    """A `KeyLayout` as a kernel sees it: one constant argument."""
+
+    width: int
+    tile: int
+    page: int  # in elements of the typed plane
+    quantised: bool
+    e5m2: bool
+    native: bool
+
+
+class Launch(NamedTuple):
+    queries: int
+    heads: int
+    warps: int
+    stages: int
+
+
+@cache
+def describe(target: Target, layout: KeyLayout) -> Key:
+    page = page_hash.PAGE_SIZE * layout.key_bytes // layout.storage.itemsize
+    e5m2 = layout.storage == torch.float8_e5m2
+    return Key(layout.width, tile(layout.width), page, layout.quantised, e5m2, target.native_fp8)
+
+
+@cache
+def settings(target: Target, layout: KeyLayout, heads: int, several: bool) -> Launch:
+    if layout.storage == torch.float32:
+        return Launch(1, tile(heads), 8, 1)
+    return Launch(2 if several and heads <= 64 else 1, tile(heads), 4, 3)
+
+
+def _typed(keys: Tensor, layout: KeyLayout) -> Tensor:
+    return keys if layout.quantised else keys.view(layout.storage)
+
+
+def write_keys(target: Target, keys: Tensor, layout: KeyLayout, slots: Tensor, values: Tensor) -> None:
+    _write[(len(slots),)](
+        _typed(keys, layout),
+        slots.contiguous(),
+        values,
+        *values.stride(),
+        describe(target, layout),
+        num_warps=1,
+    )
+
+
+def score(
+    target: Target,
+    q: Tensor,
+    weights: Tensor,
+    keys: Tensor,
+    layout: KeyLayout,
+    page_table: Tensor,
+    lengths: Tensor,
+) -> Tensor:
+    (batch, queries, heads, _), pages = q.shape, page_table.shape[1]
+    launch = settings(target, layout, heads, queries > 1)
+    scores = q.new_empty(batch, queries, pages * page_hash.PAGE_SIZE, dtype=torch.float32)
+    blocks = batch * triton.cdiv(queries, launch.queries)
+    pieces = min(triton.cdiv(WAVES * target.multiprocessors, blocks), triton.cdiv(pages, LEAST_PAGES.value))
+    _score[(blocks, pieces)](
+        q.contiguous(), weights.contiguous(), _typed(keys, layout), page_table, lengths.contiguous(), scores,
+        page_table.stride(0), pages, queries, heads, describe(target, layout), launch,
+        num_warps=launch.warps, num_stages=launch.stages,
+    )  # fmt: skip
+    return scores
+
+
+@triton.jit
+def _scales(page: tl.tensor, KEY: tl.constexpr) -> tl.tensor:
+    return (page + PAGE * KEY.width).to(tl.pointer_type(tl.float32))
+
+
+@triton.jit(do_not_specialize_on_alignment=["slots"])
+def _write(
+    keys: tl.tensor,
+    slots: tl.tensor,
+    values: tl.tensor,
+    stride: tl.tensor,
+    step: tl.tensor,
+    KEY: tl.constexpr,
+) -> None:
+    token = tl.program_id(0).to(tl.int64)
+    slot = tl.load(slots + token).to(tl.int64)
+    if slot >= 0:
+        page, channel = keys + slot // PAGE * KEY.page, tl.arange(0, KEY.tile)
+        key = tl.load(values + token * stride + channel * step, channel < KEY.width, 0.0).to(tl.float32)
+        if KEY.quantised:
+            scale, inverse = fp8.scale_for(tl.max(tl.abs(key), 0), KEY.e5m2)
+            key = fp8.encode(key * inverse, KEY.e5m2, KEY.native)
+            tl.store(_scales(page, KEY) + slot % PAGE, scale)
+        tl.store(page + slot % PAGE * KEY.width + channel, key, channel < KEY.width)
+
+
+@triton.jit
+def _operand(codes: tl.tensor, E5M2: tl.constexpr, KEY: tl.constexpr) -> tl.tensor:
+    """FP8 codes in the narrowest type that the tensor cores take them in."""
+    if KEY.native and not KEY.e5m2 and KEY.tile >= 32:
+        values = codes.to(tl.float8e4nv, bitcast=True)
+    else:
+        values = fp8.decode(codes, E5M2, KEY.native)
+    return values
+
+
+@triton.jit(
+    do_not_specialize=["table_stride", "pages", "queries"],
+    do_not_specialize_on_alignment=["weights", "page_table", "lengths"],
+)
+def _score(
+    q: tl.tensor, weights: tl.tensor, keys: tl.tensor, page_table: tl.tensor, lengths: tl.tensor,
+    scores: tl.tensor, table_stride: tl.tensor, pages: tl.tensor, queries: tl.tensor,
+    HEADS: tl.constexpr, KEY: tl.constexpr, LAUNCH: tl.constexpr,
+) -> None:  # fmt: skip
+    """A page's keys are the rows of a product and (query, head) its columns: a thread sums its own heads.
+
+    Whole pages are scored. What an unused slot holds, NaN included, reaches only its own score.
+    """
+    blocks = tl.cdiv(queries, LAUNCH.queries)
+    sequence, first = (tl.program_id(0) // blocks).to(tl.int64), tl.program_id(0) % blocks * LAUNCH.queries
+    seen = tl.load(lengths + sequence) - tl.maximum(queries - first - LAUNCH.queries, 0)
+    used = tl.minimum(tl.cdiv(seen, PAGE), pages)
+    share = tl.maximum(tl.cdiv(used, tl.num_programs(1)), LEAST_PAGES)
+    begin = tl.program_id(1) * share
+    if begin < used:
+        column = tl.arange(0, LAUNCH.queries * LAUNCH.heads)
+        query, head = first + column // LAUNCH.heads, column % LAUNCH.heads
+        at, real = (sequence * queries + query) * HEADS + head, (query < queries) & (head < HEADS)
+        weight = tl.load(weights + at, real, 0.0).to(tl.float32)
+        asked = load_tile(q + at * KEY.width, real, KEY.width, KEY.tile).to(tl.float32)
+        if KEY.quantised:
+            scale, inverse = fp8.scale_for(tl.max(tl.abs(asked), 1), False)
+            asked = _operand(fp8.encode(asked * inverse[:, None], False, KEY.native), False, KEY)
+            weight *= scale
+        else:
+            asked = asked.to(keys.dtype.element_ty)
+        token, row = tl.arange(0, PAGE), first + tl.arange(0, LAUNCH.queries)
+        out = scores + ((sequence * queries + row) * pages * PAGE)[None, :] + token[:, None]
+        page_table += sequence * table_stride
+        for index in range(begin, tl.minimum(begin + share, used)):
+            page = keys + tl.load(page_table + index).to(tl.int64) * KEY.page
+            stored = load_tile(page + token * KEY.width, token < PAGE, KEY.width, KEY.tile)
+            if KEY.quantised:
+                stored = _operand(stored, KEY.e5m2, KEY)
+            products = tl.maximum(tl.dot(stored, asked.T, input_precision="ieee"), 0.0) * weight[None, :]
+            summed = tl.sum(products.reshape(PAGE, LAUNCH.queries, LAUNCH.heads), 2)
+            if KEY.quantised:
+                summed *= tl.load(_scales(page, KEY) + token)[:, None]
+            tl.store(out + index * PAGE, summed, (row < queries)[None, :])

@@ -1,0 +1,131 @@
+"""Flash attention over expanded keys and values. Shapes are in `kernels/prefill.py`."""
+
+from functools import cache
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from latentserve.kernels.portable.access import load_tile, store_tile, tile
+from latentserve.kernels.prefill import State
+from latentserve.kernels.target import Target
+
+LOG2_E = tl.constexpr(1.4426950408889634)
+
+
+class Launch(NamedTuple):
+    """Keys are read as two tiles, `front` and `back`, so that 192 values cost 128 + 64 and not 256."""
+
+    queries: int
+    keys: int
+    warps: int
+    stages: int
+    front: int
+    back: int
+    value_tile: int
+
+
+@cache
+def settings(target: Target, dtype: torch.dtype, key_width: int, value_width: int) -> Launch:
+    front = tile(key_width + 1) // 2 if key_width > 16 else 16
+    widths = front, tile(key_width - front) if key_width > front else 0, tile(value_width)
+    if dtype == torch.float32:
+        return Launch(32, 16, 4, 1, *widths)
+    for queries, keys, stages in ((128, 128, 2), (128, 64, 3), (128, 64, 2), (128, 32, 2), (64, 32, 2)):
+        needed = 2 * (queries * sum(widths[:2]) + stages * keys * sum(widths))
+        if needed < target.shared_memory and keys + widths[2] <= (320 if target.arch == 90 else 192):
+            return Launch(queries, keys, queries // 16, stages, *widths)
+    return Launch(32, 16, 4, 1, *widths)
+
+
+def attend(target: Target, q: Tensor, k: Tensor, v: Tensor, scale: float, causal: bool) -> State:
+    (tokens, heads, key_width), (n, groups, value_width) = q.shape, v.shape
+    launch = settings(target, q.dtype, key_width, value_width)
+    out = q.new_empty(tokens, heads, value_width)
+    lse = q.new_empty(tokens, heads, dtype=torch.float32)
+    _attend[(heads * triton.cdiv(tokens, launch.queries),)](
+        q, k, v, out, lse, *q.stride()[:2], *k.stride()[:2], *v.stride()[:2],
+        tokens, n, n - tokens if causal else n, heads, heads // groups, scale,
+        key_width, value_width, launch, num_warps=launch.warps, num_stages=launch.stages,
+    )  # fmt: skip
+    return out, lse
+
+
+def merge(target: Target, first: State, second: State) -> State:
+    out, lse = first[0].new_empty(first[0].shape), first[1].new_empty(first[1].shape)
+    width = out.shape[-1]
+    at_once = max(1, 2048 // tile(width))
+    _merge[(triton.cdiv(lse.numel(), at_once),)](
+        *(part.contiguous() for part in (*first, *second)), out, lse, lse.numel(), width, tile(width), at_once
+    )
+    return out, lse
+
+
+@triton.jit(do_not_specialize=["tokens", "n", "lead", "heads", "group"])
+def _attend(
+    q: tl.tensor, k: tl.tensor, v: tl.tensor, out: tl.tensor, lse: tl.tensor,
+    q_stride: tl.tensor, q_head: tl.tensor, k_stride: tl.tensor, k_head: tl.tensor,
+    v_stride: tl.tensor, v_head: tl.tensor,
+    tokens: tl.tensor, n: tl.tensor, lead: tl.tensor, heads: tl.tensor, group: tl.tensor, scale: tl.tensor,
+    KEY: tl.constexpr, VALUE: tl.constexpr, LAUNCH: tl.constexpr,
+) -> None:  # fmt: skip
+    """Query i sees the keys up to `lead + i`."""
+    # The last queries see the most keys, so they start first.
+    head = (tl.program_id(0) % heads).to(tl.int64)
+    first = (tl.num_programs(0) - 1 - tl.program_id(0)) // heads * LAUNCH.queries
+    token = first + tl.arange(0, LAUNCH.queries)
+    q += token.to(tl.int64) * q_stride + head * q_head
+    k += head // group * k_head
+    v += head // group * v_head
+    FRONT: tl.constexpr = min(KEY, LAUNCH.front)
+    q_front = load_tile(q, token < tokens, FRONT, LAUNCH.front)
+    if LAUNCH.back:
+        q_back = load_tile(q + FRONT, token < tokens, KEY - FRONT, LAUNCH.back)
+
+    top = tl.full([LAUNCH.queries], -1e30, tl.float32)  # finite, so that no key seen is not -inf minus -inf
+    total = tl.full([LAUNCH.queries], 0, tl.float32)
+    mixed = tl.full([LAUNCH.queries, LAUNCH.value_tile], 0, tl.float32)
+    scale *= LOG2_E
+    seen_by_all = tl.maximum(tl.minimum(lead + first + 1, n), 0) // LAUNCH.keys * LAUNCH.keys
+    bounds = 0, seen_by_all, tl.minimum(lead + first + LAUNCH.queries, n)
+    for masked in tl.static_range(2):
+        for start in range(bounds[masked], bounds[masked + 1], LAUNCH.keys):
+            key = tl.arange(0, LAUNCH.keys)
+            present = start + key < n if masked else tl.full([LAUNCH.keys], True, tl.int1)
+            keys = k + tl.cast(start, tl.int64) * k_stride + key * k_stride
+            scores = tl.dot(q_front, load_tile(keys, present, FRONT, LAUNCH.front).T, input_precision="ieee")
+            if LAUNCH.back:
+                back = load_tile(keys + FRONT, present, KEY - FRONT, LAUNCH.back)
+                scores = tl.dot(q_back, back.T, scores, input_precision="ieee")
+            if masked:
+                last = tl.minimum(lead + token, n - 1) - start
+                scores = tl.where(key[None, :] <= last[:, None], scores, -float("inf"))
+            new_top = tl.maximum(top, tl.max(scores, 1) * scale)
+            decay, weights = tl.exp2(top - new_top), tl.exp2(scores * scale - new_top[:, None])
+            top, total = new_top, total * decay + tl.sum(weights, 1)
+            values = load_tile(
+                v + tl.cast(start, tl.int64) * v_stride + key * v_stride, present, VALUE, LAUNCH.value_tile
+            )
+            mixed = tl.dot(weights.to(values.dtype), values, mixed * decay[:, None], input_precision="ieee")
+    at = token.to(tl.int64) * heads + head
+    store_tile(out + at * VALUE, token < tokens, mixed * tl.where(total == 0, 0.0, 1 / total)[:, None], VALUE)
+    tl.store(lse + at, (top + tl.log2(total)) / LOG2_E, token < tokens)
+
+
+@triton.jit(do_not_specialize=["count"])
+def _merge(
+    a: tl.tensor, a_lse: tl.tensor, b: tl.tensor, b_lse: tl.tensor, out: tl.tensor, lse: tl.tensor,
+    count: tl.tensor, WIDTH: tl.constexpr, TILE: tl.constexpr, AT_ONCE: tl.constexpr,
+) -> None:  # fmt: skip
+    at = tl.program_id(0).to(tl.int64) * AT_ONCE + tl.arange(0, AT_ONCE)
+    real = at < count
+    a_log, b_log = tl.load(a_lse + at, real, 0.0), tl.load(b_lse + at, real, 0.0)
+    top = tl.maximum(tl.maximum(a_log, b_log), -3e38)
+    a_share, b_share = tl.exp(a_log - top), tl.exp(b_log - top)
+    total = a_share + b_share
+    mixed = load_tile(a + at * WIDTH, real, WIDTH, TILE) * a_share[:, None]
+    mixed += load_tile(b + at * WIDTH, real, WIDTH, TILE) * b_share[:, None]
+    store_tile(out + at * WIDTH, real, mixed / tl.where(total == 0, 1.0, total)[:, None], WIDTH)
+    tl.store(lse + at, top + tl.log(total), real)
