@@ -50,17 +50,17 @@ class GrpcFront:
             await self._health.set(service, Health.SERVING if self._gateway.serving else Health.NOT_SERVING)
 
     async def Generate(self, request: pb.GenerateRequest, context: Context) -> None:
-        arrived, calls, first = time.monotonic(), 0, True
+        arrived, first = time.monotonic(), True
         async with _statuses(context):
             with self._gateway.admit():
                 (order,) = await self._gateway.accept([_query(request)])
                 logprobs = request.logprobs or request.top_logprobs > 0
                 async with aclosing(self._gateway.answer(order, arrived)) as deltas:
                     async for delta in deltas:
-                        response = _response(delta, logprobs, calls)
+                        response = _response(delta, logprobs)
                         if first or delta.ending:
                             response.request_id = order.request.id
-                        calls, first = calls + len(delta.tool_calls), False
+                        first = False
                         await _write(context, response)
 
     async def Status(self, request: pb.StatusRequest, context: Context) -> pb.StatusResponse:
@@ -130,7 +130,7 @@ def _tool(tool: pb.Tool) -> Tool:
     return Tool(tool.name, tool.description, schema)
 
 
-def _response(delta: Delta, logprobs: bool, earlier_calls: int) -> pb.GenerateResponse:
+def _response(delta: Delta, logprobs: bool) -> pb.GenerateResponse:
     response = pb.GenerateResponse(text=delta.text, token_ids=[token.id for token in delta.tokens])
     if logprobs:
         response.logprobs.extend(token.logprob for token in delta.tokens)
@@ -142,8 +142,8 @@ def _response(delta: Delta, logprobs: bool, earlier_calls: int) -> pb.GenerateRe
         response.prompt_logprobs.extend(token.logprob for token in delta.prompt_logprobs)
     if delta.reasoning:
         response.reasoning = delta.reasoning
-    for index, call in enumerate(delta.tool_calls, earlier_calls):
-        response.tool_calls.add(index=index, id=call.id, name=call.name, arguments=call.arguments)
+    for call in delta.tool_calls:
+        response.tool_calls.add(id=call.id, name=call.name, arguments=call.arguments)
     if ending := delta.ending:
         response.finish_reason = getattr(pb, f"FINISH_REASON_{ending.reason.upper()}")
         for part in (response.usage, response.route):

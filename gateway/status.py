@@ -29,6 +29,8 @@ async def status(gateway: Gateway, request_id: str) -> pb.StatusResponse:
         workers=workers,
         open_handoffs=sum(worker.open_handoffs for worker in workers),
         requests=gateway.requests,
+        vocab_size=gateway.intake.spec.vocab_size,
+        max_model_len=gateway.context,
         holdings=[pb.Holding(worker_id=h.worker_id, state=h.state, pages=h.pages) for h in holdings],
     )
 

@@ -116,18 +116,13 @@ class AsyncClient:
 
 
 def join(deltas: Iterable[GenerateResponse]) -> GenerateResponse:
-    """Merge a stream's messages into one, with each tool call in one piece."""
+    """Merge a stream's messages into one."""
     deltas = list(deltas)
     whole = GenerateResponse()
     for delta in deltas:
         whole.MergeFrom(delta)
     whole.text = "".join(delta.text for delta in deltas)
     whole.reasoning = "".join(delta.reasoning for delta in deltas)
-    whole.ClearField("tool_calls")
-    pieces = [piece for delta in deltas for piece in delta.tool_calls]
-    for first in (piece for piece in pieces if piece.id):
-        arguments = "".join(piece.arguments for piece in pieces if piece.index == first.index)
-        whole.tool_calls.add(index=first.index, id=first.id, name=first.name, arguments=arguments)
     return whole
 
 

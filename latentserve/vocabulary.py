@@ -6,15 +6,16 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import llguidance
 import tiktoken
 import tokenizers
-from llguidance.tiktoken import lltokenizer_from_encoding
 
 from latentserve.errors import ConfigError
 from latentserve.model_files import read_json
+
+if TYPE_CHECKING:  # llguidance is loaded with the first grammar
+    from llguidance import LLTokenizer
 
 # Byte-level BPE spells printable bytes as themselves, and the others as U+0100 onwards.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
@@ -51,7 +52,7 @@ class Vocabulary(ABC):
         """The bytes that a token adds to a text. Empty for the ids that only pad a model's vocabulary."""
 
     @abstractmethod
-    def guidance(self, vocab_size: int, eos_token_ids: Sequence[int]) -> llguidance.LLTokenizer:
+    def guidance(self, vocab_size: int, eos_token_ids: Sequence[int]) -> "LLTokenizer":
         """The tokenizer for `llguidance.LLMatcher`. Building it takes up to a second, so keep it."""
 
     @cached_property
@@ -104,9 +105,11 @@ class _JsonVocabulary(Vocabulary):
         once, twice = (self._tokenizer.decode([token] * count, False) for count in (1, 2))
         return twice[len(once) :].encode()
 
-    def guidance(self, vocab_size: int, eos_token_ids: Sequence[int]) -> llguidance.LLTokenizer:
+    def guidance(self, vocab_size: int, eos_token_ids: Sequence[int]) -> "LLTokenizer":
+        from llguidance import LLTokenizer
+
         size = max(vocab_size, self._tokenizer.get_vocab_size())
-        return llguidance.LLTokenizer(self._tokenizer.to_str(), size, list(eos_token_ids))
+        return LLTokenizer(self._tokenizer.to_str(), size, list(eos_token_ids))
 
 
 class _KimiVocabulary(Vocabulary):
@@ -135,6 +138,8 @@ class _KimiVocabulary(Vocabulary):
         except KeyError:
             return b""
 
-    def guidance(self, vocab_size: int, eos_token_ids: Sequence[int]) -> llguidance.LLTokenizer:
+    def guidance(self, vocab_size: int, eos_token_ids: Sequence[int]) -> "LLTokenizer":
+        from llguidance.tiktoken import lltokenizer_from_encoding
+
         size = max(vocab_size, self._encoding.n_vocab)
         return lltokenizer_from_encoding(self._encoding, n_vocab=size, eos_token=list(eos_token_ids))

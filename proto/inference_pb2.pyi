@@ -105,16 +105,14 @@ class Tool(_message.Message):
     def __init__(self, name: _Optional[str] = ..., description: _Optional[str] = ..., parameters: _Optional[str] = ...) -> None: ...
 
 class ToolCall(_message.Message):
-    __slots__ = ("index", "id", "name", "arguments")
-    INDEX_FIELD_NUMBER: _ClassVar[int]
+    __slots__ = ("id", "name", "arguments")
     ID_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
     ARGUMENTS_FIELD_NUMBER: _ClassVar[int]
-    index: int
     id: str
     name: str
     arguments: str
-    def __init__(self, index: _Optional[int] = ..., id: _Optional[str] = ..., name: _Optional[str] = ..., arguments: _Optional[str] = ...) -> None: ...
+    def __init__(self, id: _Optional[str] = ..., name: _Optional[str] = ..., arguments: _Optional[str] = ...) -> None: ...
 
 class GenerateResponse(_message.Message):
     __slots__ = ("text", "token_ids", "logprobs", "finish_reason", "usage", "route", "request_id", "top_logprobs", "prompt_logprobs", "reasoning", "tool_calls")
@@ -183,7 +181,7 @@ class StatusRequest(_message.Message):
     def __init__(self, request_id: _Optional[str] = ...) -> None: ...
 
 class StatusResponse(_message.Message):
-    __slots__ = ("model", "serving", "notes", "workers", "open_handoffs", "requests", "holdings")
+    __slots__ = ("model", "serving", "notes", "workers", "open_handoffs", "requests", "holdings", "vocab_size", "max_model_len")
     MODEL_FIELD_NUMBER: _ClassVar[int]
     SERVING_FIELD_NUMBER: _ClassVar[int]
     NOTES_FIELD_NUMBER: _ClassVar[int]
@@ -191,6 +189,8 @@ class StatusResponse(_message.Message):
     OPEN_HANDOFFS_FIELD_NUMBER: _ClassVar[int]
     REQUESTS_FIELD_NUMBER: _ClassVar[int]
     HOLDINGS_FIELD_NUMBER: _ClassVar[int]
+    VOCAB_SIZE_FIELD_NUMBER: _ClassVar[int]
+    MAX_MODEL_LEN_FIELD_NUMBER: _ClassVar[int]
     model: str
     serving: bool
     notes: _containers.RepeatedScalarFieldContainer[str]
@@ -198,7 +198,9 @@ class StatusResponse(_message.Message):
     open_handoffs: int
     requests: int
     holdings: _containers.RepeatedCompositeFieldContainer[Holding]
-    def __init__(self, model: _Optional[str] = ..., serving: bool = ..., notes: _Optional[_Iterable[str]] = ..., workers: _Optional[_Iterable[_Union[WorkerStatus, _Mapping]]] = ..., open_handoffs: _Optional[int] = ..., requests: _Optional[int] = ..., holdings: _Optional[_Iterable[_Union[Holding, _Mapping]]] = ...) -> None: ...
+    vocab_size: int
+    max_model_len: int
+    def __init__(self, model: _Optional[str] = ..., serving: bool = ..., notes: _Optional[_Iterable[str]] = ..., workers: _Optional[_Iterable[_Union[WorkerStatus, _Mapping]]] = ..., open_handoffs: _Optional[int] = ..., requests: _Optional[int] = ..., holdings: _Optional[_Iterable[_Union[Holding, _Mapping]]] = ..., vocab_size: _Optional[int] = ..., max_model_len: _Optional[int] = ...) -> None: ...
 
 class WorkerStatus(_message.Message):
     __slots__ = ("id", "role", "state", "problem", "address", "host", "pid", "device", "kernels", "cuda_graphs", "fingerprint", "max_model_len", "requests", "waiting", "pages", "open_handoffs", "prefill_speed", "decode_speed", "handoffs_completed", "bytes_transferred", "prompt_tokens_computed", "tokens_generated", "preemptions", "drafts_proposed", "drafts_accepted", "transports")
