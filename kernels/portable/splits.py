@@ -128,6 +128,10 @@ def _plan(
     cost = pages + tl.where((pages > 0) & (pages < SHORT), SETUP, 0)
     start = tl.cumsum(cost, 0) - cost
     share = tl.maximum(tl.cdiv(tl.sum(cost, 0), workers), least_pages)
+    # A slightly larger share is better if it cuts the longest sequences evenly, and so into fewer pieces.
+    longest = tl.max(cost, 0)
+    aligned = tl.cdiv(longest, tl.maximum(longest // share, 1))
+    share = tl.where((aligned > share) & (aligned <= share + share // 16), aligned, share)
 
     begin = tl.maximum(worker * share - start, 0)
     end = tl.minimum((worker + 1) * share - start, pages)
