@@ -16,7 +16,7 @@ from latentserve.gateway.query import Message, Tool
 
 class ChatTemplate:
     def __init__(self, source: str, named_tokens: Mapping[str, str]) -> None:
-        self.source = source
+        self._source = source
         environment = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=[jinja2.ext.loopcontrols, _GenerationTag]
         )
@@ -24,11 +24,15 @@ class ChatTemplate:
         environment.globals.update(named_tokens, raise_exception=_refuse, strftime_now=_now)
         try:
             self._template = environment.from_string(source)
+            self._variables = {name.name for name in environment.parse(source).find_all(jinja2.nodes.Name)}
         except jinja2.TemplateSyntaxError as error:
             raise ConfigError(
                 f"The chat template is wrong at line {error.lineno}: {error.message} "
                 "Give another with --chat-template."
             ) from None
+
+    def reads(self, variable: str) -> bool:
+        return variable in self._variables
 
     def render(self, messages: Sequence[Message], tools: Sequence[Tool], options: Mapping[str, Any]) -> str:
         described = [{"type": "function", "function": describe(tool)} for tool in tools]
@@ -39,7 +43,7 @@ class ChatTemplate:
             raise InvalidRequest(f"The chat template refused the messages: {error}") from None
 
     def _plain(self, message: Message) -> dict[str, Any]:
-        known_role = message.role != "developer" or "developer" in self.source
+        known_role = message.role != "developer" or "developer" in self._source
         calls = [
             {
                 "id": call.id,
@@ -59,7 +63,7 @@ class ChatTemplate:
 
     def _arguments(self, text: str) -> Any:
         """Templates that never call `tojson`, such as DeepSeek's, paste the arguments as a string."""
-        if "tojson" not in self.source:
+        if "tojson" not in self._source:
             return text
         try:
             return json.loads(text or "{}")

@@ -3,8 +3,9 @@
 import asyncio
 import logging
 import time
-from collections.abc import AsyncGenerator, Iterator, Sequence
+from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import TypeVar
 
 from latentserve.errors import Overloaded, Unavailable
 from latentserve.gateway import limits
@@ -12,12 +13,22 @@ from latentserve.gateway.detokenizer import Detokenizer
 from latentserve.gateway.failures import classify
 from latentserve.gateway.generation import Backend, Generation
 from latentserve.gateway.intake import Intake, Order
+from latentserve.gateway.markup.parser import Parser
 from latentserve.gateway.query import Delta, Ending, Query
 from latentserve.logs import for_request
+from latentserve.request import FinishReason
 
 log = logging.getLogger(__name__)
 
 STOPPING = "This gateway is stopping. Send the request to another."
+LARGE_REQUEST_BYTES = 64 << 10
+
+T = TypeVar("T")
+
+
+async def translate(size: int, read: Callable[[], T]) -> T:
+    """Read a request of `size` bytes. A large one goes to a thread, so that streams and heartbeats go on."""
+    return await asyncio.to_thread(read) if size > LARGE_REQUEST_BYTES else read()
 
 
 class Gateway:
@@ -42,24 +53,31 @@ class Gateway:
         return min(own, workers) if own and workers else own or workers or self.intake.spec.max_positions
 
     @contextmanager
-    def admit(self, count: int = 1) -> Iterator[None]:
-        """Hold places for `count` requests around `accept` and `answer`, and count their failures."""
-        try:
+    def admit(self) -> Iterator[Callable[[int], None]]:
+        """Hold a place around `accept` and `answer`. Yields a function that asks for several instead."""
+        held = 0
+
+        def hold(count: int) -> None:
+            nonlocal held
             if self.draining:
                 raise Unavailable(STOPPING)
-            if self.requests + count > self.settings.max_concurrent_requests:
-                limit = self.settings.max_concurrent_requests
+            if self.requests - held + count > (limit := self.settings.max_concurrent_requests):
                 raise Overloaded(f"This gateway takes {limit} requests at once. Try again later.")
-            self.requests += count
-            try:
-                yield
-            finally:
-                self.requests -= count
-                if self.draining and not self.requests:
-                    self._idle.set()
+            self.requests, held = self.requests - held + count, count
+
+        try:
+            hold(1)
+            yield hold
         except BaseException as error:
-            self.metrics.requests.labels(classify(error).name).inc()
+            self.count_failure(error)
             raise
+        finally:
+            self.requests -= held
+            if self.draining and not self.requests:
+                self._idle.set()
+
+    def count_failure(self, error: BaseException) -> None:
+        self.metrics.requests.labels(classify(error).name).inc()
 
     async def accept(self, queries: Sequence[Query]) -> list[Order]:
         for query in queries:
@@ -77,18 +95,20 @@ class Gateway:
         generation = Generation(self.backend, order.request, order.cache_salt)
         self._generations.add(generation)
         detokenizer = Detokenizer(self.intake.pieces, order.request.sampling, order.stop)
-        began = 0.0
+        parser, began = Parser(order.layout), 0.0
         try:
             while not detokenizer.finish_reason:
                 delta = Delta(*detokenizer.feed(await generation.take()))
+                parser.split(delta, last=detokenizer.finish_reason is not None)
                 if not began:
                     assert generation.first
                     began = time.monotonic()
                     delta.prompt_logprobs = generation.first.prompt_logprobs
                     self.metrics.first_token.observe(began - arrived)
-                if detokenizer.finish_reason:
+                if reason := detokenizer.finish_reason:
                     generation.close()
-                    delta.ending = _ending(order, generation, detokenizer.finish_reason, detokenizer.count)
+                    named = "tool_calls" if parser.called and reason is FinishReason.STOP else reason.value
+                    delta.ending = _ending(order, generation, named, detokenizer.count)
                     self._record(order, delta.ending, arrived, began)
                 yield delta
         except Exception as error:
@@ -131,7 +151,7 @@ def _ending(order: Order, generation: Generation, reason: str, count: int) -> En
     assert first and last
     prefill = last.prefill or last.worker
     return Ending(
-        reason=str(reason),
+        reason=reason,
         prompt_tokens=len(order.request.prompt),
         completion_tokens=count,
         cached_tokens=first.cached_tokens,

@@ -13,7 +13,7 @@ from grpc_reflection.v1alpha import reflection
 
 from latentserve import security
 from latentserve.gateway import limits
-from latentserve.gateway.core import Gateway
+from latentserve.gateway.core import Gateway, translate
 from latentserve.gateway.failures import Unauthenticated, check_api_key, explain
 from latentserve.gateway.query import Delta, Message, Query, Tool, ToolCall
 from latentserve.gateway.status import status
@@ -53,7 +53,8 @@ class GrpcFront:
         arrived, first = time.monotonic(), True
         async with _statuses(context):
             with self._gateway.admit():
-                (order,) = await self._gateway.accept([_query(request)])
+                query = await translate(request.ByteSize(), lambda: _query(request))
+                (order,) = await self._gateway.accept([query])
                 logprobs = request.logprobs or request.top_logprobs > 0
                 async with aclosing(self._gateway.answer(order, arrived)) as deltas:
                     async for delta in deltas:
@@ -121,6 +122,7 @@ def _query(request: pb.GenerateRequest) -> Query:
 
 
 def _message(message: pb.Message) -> Message:
+    limits.check_length("tool_calls", message.tool_calls)
     calls = tuple(ToolCall(call.name, call.arguments, call.id) for call in message.tool_calls)
     return Message(message.role, message.content, message.reasoning, calls, message.tool_call_id)
 

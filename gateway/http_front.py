@@ -1,4 +1,4 @@
-"""The HTTP API."""
+"""The HTTP API: health, metrics and status, and the key and error shape of every route."""
 
 from collections.abc import Awaitable, Callable
 
@@ -6,7 +6,9 @@ from aiohttp import web
 
 from latentserve.client import plain
 from latentserve.gateway.core import Gateway
-from latentserve.gateway.failures import check_api_key, explain
+from latentserve.gateway.failures import NotFound, check_api_key, explain
+from latentserve.gateway.limits import MAX_REQUEST_BYTES
+from latentserve.gateway.openai.routes import OpenAIRoutes, error_body
 from latentserve.gateway.status import status
 
 Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
@@ -15,26 +17,21 @@ Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
 class HttpFront:
     def __init__(self, gateway: Gateway) -> None:
         self._gateway = gateway
-        self.app = web.Application(middlewares=[self._guard])
-        self.app.add_routes(
-            [
-                web.get("/health", self._health),
-                web.get("/metrics", self._metrics),
-                web.get("/status", self._status),
-            ]
-        )
+        self.app = web.Application(middlewares=[self._guard], client_max_size=MAX_REQUEST_BYTES)
+        own = {"/health": self._health, "/metrics": self._metrics, "/status": self._status}
+        self.app.add_routes([*(web.get(*route) for route in own.items()), *OpenAIRoutes(gateway).routes])
 
     @web.middleware
     async def _guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:
         try:
             if request.path != "/health":
                 check_api_key(self._gateway.settings.api_key, request.headers.get("Authorization", ""))
+            if request.match_info.http_exception:
+                raise NotFound(f"There is no route {request.method} {request.path[:200]}.")
             return await handler(request)
-        except web.HTTPException:
-            raise
         except Exception as error:
             kind, message = explain(error)
-            return web.json_response({"error": {"message": message}}, status=kind.http)
+            return web.json_response(error_body(kind, message), status=kind.http)
 
     async def _health(self, request: web.Request) -> web.Response:
         gateway = self._gateway

@@ -6,8 +6,10 @@ from pathlib import Path
 
 from latentserve.errors import InvalidRequest
 from latentserve.gateway import limits
-from latentserve.gateway.chat_template import ChatTemplate, find_template
 from latentserve.gateway.detokenizer import Pieces
+from latentserve.gateway.markup.dialect import Dialect
+from latentserve.gateway.markup.grammar import Grammars
+from latentserve.gateway.markup.parser import Layout
 from latentserve.gateway.query import Query
 from latentserve.gateway.settings import GatewaySettings
 from latentserve.model_spec import ModelSpec
@@ -27,51 +29,59 @@ class Order:
     request: Request
     cache_salt: str
     stop: tuple[str, ...]
+    layout: Layout
 
 
 class Intake:
     def __init__(self, settings: GatewaySettings, folder: Path, spec: ModelSpec) -> None:
         self.spec = spec
         self.vocabulary = load_vocabulary(folder)
-        self.pieces = Pieces(self.vocabulary)
-        self._template = None
-        if self.vocabulary and (
-            source := find_template(folder, self.vocabulary.config, settings.chat_template)
-        ):
-            self._template = ChatTemplate(source, self.vocabulary.named_tokens)
+        self._dialect = Dialect(settings, folder, spec.model_type, self.vocabulary)
+        self._grammars = Grammars(self.vocabulary, spec) if self.vocabulary else None
+        self.pieces = Pieces(self.vocabulary, self._dialect.markers)
 
     def order(self, query: Query, context: int) -> Order:
         """Takes a query that passed `limits.check`. It can be slow, so call it off the event loop."""
-        if not self.vocabulary and (query.stop or not query.token_ids):
-            raise InvalidRequest("This model has no tokenizer. Send token_ids, and no stop strings.")
-        prompt = tuple(query.token_ids or self._tokenize(query, context))
+        if not self.vocabulary and (not query.token_ids or query.stop or query.json_schema is not None):
+            raise InvalidRequest(
+                "This model has no tokenizer. Send token_ids, and no stop strings or schema."
+            )
+        text, layout = self._dialect.render(query) if query.messages else (query.prompt, Layout())
+        prompt = tuple(query.token_ids or self._tokenize(text, not query.messages, context))
         limits.check_prompt_length(len(prompt), context)
-        sampling = self._sampling(query, _max_tokens(query, len(prompt), context))
+        sampling = self._sampling(
+            query, _max_tokens(query, len(prompt), context), self._grammar(query, layout)
+        )
         request = Request(query.request_id or secrets.token_hex(12), prompt, sampling)
-        return Order(request, query.cache_salt, tuple(query.stop))
+        return Order(request, query.cache_salt, tuple(query.stop), layout)
 
-    def _tokenize(self, query: Query, context: int) -> list[int]:
+    def _tokenize(self, text: str, add_special: bool, context: int) -> list[int]:
+        """A chat template writes the begin token itself, and a plain prompt needs `add_special`."""
         assert self.vocabulary
-        text = query.prompt or self._render(query)
         if len(text) > context * PLAUSIBLE_TOKEN_LENGTH:
             count = 0
             for start in range(0, len(text), SLICE_CHARACTERS):
                 count += len(self.vocabulary.encode(text[start : start + SLICE_CHARACTERS]))
                 count -= TOKENS_ADDED_BY_A_CUT
                 limits.check_prompt_length(count, context, "over ")
-        # A chat template writes the begin token itself.
-        tokens = self.vocabulary.encode(text, add_special=not query.messages)
+        tokens = self.vocabulary.encode(text, add_special)
         if not tokens:
             raise InvalidRequest("The prompt is empty once tokenised. Give some text.")
         limits.check_token_ids("The tokenised prompt", tokens, self.spec.vocab_size)
         return tokens
 
-    def _render(self, query: Query) -> str:
-        if not self._template:
-            raise InvalidRequest("This model has no chat template. Send a prompt, or set --chat-template.")
-        return self._template.render(query.messages, query.tools, query.chat_template_kwargs)
+    def _grammar(self, query: Query, layout: Layout) -> str:
+        if query.tool_choice != "required" and query.json_schema is None:
+            return ""
+        if query.ignore_eos or query.min_tokens:
+            raise InvalidRequest("A schema or a forced tool decides the end. Drop ignore_eos and min_tokens.")
+        assert self._grammars
+        if query.tool_choice == "required":
+            tools = [tool for tool in query.tools if query.forced_tool in ("", tool.name)]
+            return self._grammars.forced_calls(tools, layout)
+        return self._grammars.json_answer(query.json_schema or {}, layout)
 
-    def _sampling(self, query: Query, max_tokens: int) -> Sampling:
+    def _sampling(self, query: Query, max_tokens: int, grammar: str) -> Sampling:
         ends = () if query.ignore_eos else self.spec.eos_token_ids
         return Sampling(
             max_tokens=max_tokens,
@@ -88,6 +98,7 @@ class Intake:
             logit_bias=tuple(sorted(query.logit_bias.items())),
             top_logprobs=query.top_logprobs,
             prompt_logprobs=query.prompt_logprobs,
+            grammar=grammar,
         )
 
 

@@ -9,7 +9,7 @@ from latentserve.gateway.query import Query
 from latentserve.request import MAX_TOP_LOGPROBS
 
 MAX_REQUEST_BYTES = 16 << 20
-MAX_SCHEMA_BYTES = 256 << 10
+MAX_GRAMMAR_BYTES = 256 << 10  # all the schemas that one answer is held to
 MAX_JSON_DEPTH = 64
 MAX_MESSAGES = 8192
 MAX_TOOLS = 512
@@ -38,6 +38,7 @@ _RANGES: dict[str, tuple[float, float]] = {
 _LENGTHS = {
     "messages": MAX_MESSAGES,
     "tools": MAX_TOOLS,
+    "tool_calls": MAX_TOOLS,  # of one message
     "stop": MAX_STOP_STRINGS,
     "stop_token_ids": MAX_STOP_TOKEN_IDS,
     "logit_bias": MAX_LOGIT_BIASES,
@@ -58,7 +59,7 @@ def check(query: Query, vocab_size: int, context: int) -> None:
     if query.top_p == 0:
         raise InvalidRequest("top_p must be above 0. For the likeliest token, use temperature 0.")
     for name in _LENGTHS:
-        check_length(name, getattr(query, name))
+        check_length(name, getattr(query, name, ()))
     if not all(0 < len(stop) <= MAX_STOP_LENGTH for stop in query.stop):
         raise InvalidRequest(f"Each stop string must have 1 to {MAX_STOP_LENGTH} characters.")
     if not all(-100 <= bias <= 100 for bias in query.logit_bias.values()):
@@ -66,6 +67,8 @@ def check(query: Query, vocab_size: int, context: int) -> None:
     check_prompt_length(len(query.token_ids), context)
     for name in ("token_ids", "stop_token_ids", "logit_bias"):
         check_token_ids(name, getattr(query, name), vocab_size)
+    if not query.messages and (query.tools or query.tool_choice == "required" or query.chat_template_kwargs):
+        raise InvalidRequest("tools, tool_choice and chat_template_kwargs need messages.")
     for index, message in enumerate(query.messages):
         if message.role not in ROLES:
             raise InvalidRequest(f"The role of messages[{index}] must be one of {', '.join(ROLES)}.")
@@ -90,6 +93,13 @@ def check_prompt_length(tokens: int, context: int, qualifier: str = "") -> None:
         )
 
 
+def check_unicode(name: str, text: str) -> None:
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise InvalidRequest(f"{name} is not valid Unicode: it has half of a surrogate pair.") from None
+
+
 def parse_object(name: str, text: str | bytes) -> dict[str, Any]:
     """A client's JSON object, shallow enough for the recursive code that reads it later."""
     try:
@@ -103,5 +113,6 @@ def parse_object(name: str, text: str | bytes) -> dict[str, Any]:
         groups = (parent.values() if type(parent) is dict else parent for parent in level)
         level = [child for group in groups for child in group if type(child) in (dict, list)]
         if not level:
+            check_unicode(name, json.dumps(value, ensure_ascii=False))
             return value
     raise InvalidRequest(f"{name} is nested more than {MAX_JSON_DEPTH} levels deep.")

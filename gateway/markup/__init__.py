@@ -1,0 +1,1 @@
+"""What models write beyond plain text: reasoning, tool calls, and grammars that force a form."""

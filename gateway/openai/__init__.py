@@ -1,0 +1,1 @@
+"""The OpenAI-compatible API, a translation to and from queries and deltas."""
