@@ -176,7 +176,8 @@ class FakeWorker:
                 self._admit(attempt, job, one_token=kind == "prefill")
 
     def _admit(self, attempt, job, one_token):
-        self.ledger.cached(page_names(job.chain_root, list(job.prompt)))
+        self.page_names = page_names(job.chain_root, list(job.prompt))
+        self.ledger.cached(self.page_names)
         self.emit(attempt, admitted=pb.Admitted(cached_tokens=2))
         if job.sampling.prompt_logprobs:
             scored = _tokens(None, range(1, len(job.prompt)), job.prompt[1:], job.sampling.top_logprobs)

@@ -1,0 +1,316 @@
+"""Retries, moves, routing and limits, against workers that fail on cue."""
+
+import asyncio
+import ssl
+import subprocess
+import time
+
+import aiohttp
+import pytest
+from grpc import StatusCode
+
+from latentserve.client import CallFailed, join
+from latentserve.gateway import generation, link
+from latentserve.proto import worker_pb2 as pb
+from tests.gateway.fakes import expected, until
+
+ASK = {"prompt": "hello", "max_tokens": 10, "seed": 3}
+ANSWER = expected(b"hello", 10, seed=3)
+
+
+async def begun(rig, tokens, **fields):
+    """A stream from which `tokens` tokens were read, and its messages so far."""
+    stream, deltas = rig.client.stream(**ASK | fields), []
+    while len(join(deltas).token_ids) < tokens:
+        deltas.append(await anext(stream))
+    return stream, deltas
+
+
+async def finished(stream, deltas):
+    return join([*deltas, *[delta async for delta in stream]])
+
+
+def stick(worker):
+    worker.report.state = pb.Report.STATE_STUCK
+
+
+def drain(worker):
+    worker.report.state = pb.Report.STATE_DRAINING
+    worker.give_back()
+
+
+def skip_a_token(worker):
+    worker.emit_token(next(iter(worker.attempts)), 5, 0)
+
+
+@pytest.mark.parametrize("fault", ["die", "freeze", stick, drain, skip_a_token])
+async def test_a_stream_goes_on_elsewhere_from_the_tokens_so_far(rig, monkeypatch, fault):
+    prefill, first = await rig.pair()
+    first.stall_at = 4
+    stream, deltas = await begun(rig, 4)
+    second = await rig.worker("decode")
+    await rig.state(second, "ready")
+    if fault == "die":
+        await first.die()
+    elif fault == "freeze":
+        monkeypatch.setattr(link, "LEASE_SECONDS", 1.0)
+        first.silent = True
+    else:
+        fault(first)
+
+    answer = await finished(stream, deltas)
+    assert list(answer.token_ids) == ANSWER
+    assert (answer.route.attempts, answer.route.decode_worker) == (2, second.id)
+    before, after = (job.job for job in prefill.received("prefill"))
+    assert (list(after.output), after.sampling) == (ANSWER[:4], before.sampling)
+    await rig.idle()
+
+
+async def test_a_move_keeps_a_half_matched_stop_string_and_drops_the_old_attempts_tokens(rig):
+    _, decode = await rig.pair()
+    rig.say("abc STOP def")
+    decode.stall_at = 6
+    stream, deltas = await begun(rig, 6, stop=["STOP"], prompt_logprobs=True)
+    (old,) = decode.attempts
+    decode.give_back()
+    decode.emit_token(old, 6, ord("!"))
+    answer = await finished(stream, deltas)
+    assert (answer.text, len(answer.prompt_logprobs), answer.route.attempts) == ("abc ", 4, 2)
+
+
+async def test_a_stall_of_the_gateway_is_not_a_silent_worker(rig, monkeypatch):
+    _, decode = await rig.pair()
+    monkeypatch.setattr(link, "LEASE_SECONDS", 1.0)
+    time.sleep(1.2)
+    assert (await rig.client.generate(**ASK)).route.attempts == 1
+    assert decode.connections == 1
+
+
+async def test_a_prefill_worker_that_dies_is_replaced_on_its_port(rig):
+    prefill, decode = await rig.pair()
+    prefill.hold = {"prefill"}
+    call = asyncio.create_task(rig.client.generate(**ASK))
+    await until(lambda: prefill.attempts)
+    await prefill.die()
+    assert list((await call).token_ids) == ANSWER
+
+    successor = await rig.worker("prefill", port=prefill.port)
+    await rig.state(successor, "ready")
+    await rig.status(lambda status: any("taken its address" in w["problem"] for w in status["workers"]))
+    assert (await rig.client.generate(**ASK)).route.prefill_worker == successor.id
+    await prefill.ledger.close()
+    await rig.status(lambda status: [w["id"] for w in status["workers"]] == [successor.id, decode.id])
+
+
+async def test_transfers_that_keep_failing_fall_back_to_one_worker(rig):
+    prefill, decode = await rig.pair()
+    decode.fail["fetch"] = "TRANSFER"
+    answer = await rig.client.generate(**ASK)
+    assert (list(answer.token_ids), answer.route.attempts, answer.route.transport) == (ANSWER, 3, "")
+    assert f"Pages from {prefill.id} do not reach {decode.id}" in (await rig.client.status())["notes"][0]
+    assert (await rig.client.generate(**ASK)).route.attempts == 1
+    await rig.idle()
+
+
+async def test_a_request_that_breaks_workers_gets_to_break_only_a_few(rig):
+    workers = [await rig.worker("decode") for _ in range(5)]
+    await rig.gateway()
+    for worker in workers:
+        worker.fail["generate"] = "INTERNAL"
+    error = await rig.refusal(**ASK)
+    assert (error.code, "3 attempts" in error.details) == (StatusCode.UNAVAILABLE, True)
+    assert sorted(len(worker.received("generate")) for worker in workers) == [0, 0, 1, 1, 1]
+
+
+async def test_a_workers_refusal_of_an_impossible_request_is_final(rig):
+    prefill, decode = await rig.pair()
+    prefill.fail["prefill"] = "INVALID"
+    assert (await rig.refusal(**ASK)).code == StatusCode.INVALID_ARGUMENT
+    assert len(decode.received("reserve")) == 1
+    await rig.idle()
+
+
+@pytest.mark.parametrize(("role", "empty"), [("prefill", "decode"), ("decode", "prefill")])
+async def test_with_one_pool_empty_the_other_does_both_jobs(rig, role, empty):
+    await rig.worker(role)
+    await rig.gateway()
+    assert list((await rig.client.generate(**ASK)).token_ids) == ANSWER
+    assert (await rig.client.status())["notes"] == [
+        f"The {empty} pool is empty, so {role} workers do both jobs."
+    ]
+
+
+async def test_without_workers_a_request_waits_and_then_is_unavailable(rig):
+    await rig.gateway(worker_wait=0.1)
+    error = await rig.refusal(**ASK)
+    assert (error.code, "No worker has registered" in error.details) == (StatusCode.UNAVAILABLE, True)
+
+
+async def test_a_waiting_request_is_served_by_the_worker_that_arrives(rig):
+    await rig.gateway()
+    call = asyncio.create_task(rig.client.generate(**ASK))
+    await rig.status(lambda status: status["requests"] == 1)
+    await rig.worker("decode")
+    assert list((await call).token_ids) == ANSWER
+
+
+async def test_overload_tries_the_whole_pool_and_then_refuses(rig):
+    decodes = [await rig.worker("decode"), await rig.worker("decode", requests=9)]
+    await rig.worker("prefill")
+    await rig.gateway()
+    decodes[0].fail["reserve"] = "OVERLOADED"
+    assert (await rig.client.generate(**ASK)).route.decode_worker == decodes[1].id
+    decodes[1].fail["reserve"] = "OVERLOADED"
+    assert (await rig.refusal(**ASK)).code == StatusCode.RESOURCE_EXHAUSTED
+    assert [len(worker.received("reserve")) for worker in decodes] == [2, 2]
+
+
+async def test_a_stream_that_has_begun_waits_out_an_overload(rig):
+    _, decode = await rig.pair()
+    decode.stall_at = 4
+    stream, deltas = await begun(rig, 4)
+    decode.fail["reserve"] = "OVERLOADED"
+    decode.give_back()
+    await until(lambda: len(decode.received("reserve")) >= 3)
+    decode.fail.clear()
+    assert list((await finished(stream, deltas)).token_ids) == ANSWER
+
+
+async def test_requests_past_the_gateways_limit_are_refused(rig):
+    _, decode = await rig.pair(max_concurrent_requests=1)
+    decode.stall_at = 4
+    stream, deltas = await begun(rig, 1)
+    assert (await rig.refusal(**ASK)).code == StatusCode.RESOURCE_EXHAUSTED
+    decode.stall_at = None
+    await finished(stream, deltas)
+    await rig.client.generate(**ASK)
+
+
+async def test_a_client_that_stops_reading_is_dropped_and_slows_nobody(rig, monkeypatch):
+    monkeypatch.setattr(generation, "MAX_UNREAD_TOKENS", 500)
+    worker = await rig.worker("decode", max_model_len=1 << 20)
+    await rig.gateway()
+    rig.step = 20
+    stream, deltas = await begun(rig, 1, max_tokens=100_000, top_logprobs=20)
+    await until(lambda: not worker.attempts)
+    assert list((await rig.client.generate(**ASK)).token_ids) == ANSWER
+    with pytest.raises(CallFailed, match="RESOURCE_EXHAUSTED: The client fell 500 tokens behind"):
+        await finished(stream, deltas)
+
+
+@pytest.mark.parametrize("outage", ["pause", "kill"])
+async def test_known_workers_stay_in_use_while_redis_is_away(rig, outage):
+    await rig.worker("decode")
+    await rig.pair()
+    getattr(rig.redis, outage)()
+    assert (await rig.client.generate(**ASK | {"prompt": "a" * 200})).route.transport
+    await rig.status(lambda status: any("Redis" in note for note in status["notes"]))
+    assert (await rig.client.generate(**ASK)).route.transport
+    rig.redis.kill()
+    rig.redis.start()
+    status = await rig.status(lambda status: not status["notes"])
+    assert [worker["state"] for worker in status["workers"]] == ["ready"] * 3
+
+
+async def test_unequal_workers_never_pair_and_status_says_why(rig):
+    prefill = await rig.worker("prefill", traits={"rows": "fp8"})
+    decode = await rig.worker("decode", traits={"rows": "bf16"})
+    stranger = await rig.worker("decode", traits={"model": "another"})
+    await rig.gateway()
+    assert (await rig.client.generate(**ASK)).route.prefill_worker == decode.id
+    assert prefill.commands == stranger.commands == []
+    workers = {worker["id"]: worker for worker in (await rig.client.status())["workers"]}
+    assert "rows is fp8 here and bf16 there" in workers[prefill.id]["problem"]
+    assert workers[stranger.id]["state"] == "incompatible"
+
+
+async def test_an_answer_is_not_finished_by_other_weights(rig):
+    first = await rig.worker("decode")
+    await rig.gateway(worker_wait=0.1)
+    first.stall_at = 4
+    stream, deltas = await begun(rig, 4)
+    await rig.state(await rig.worker("decode", traits={"weights": "newer"}), "ready")
+    await first.die()
+    with pytest.raises(CallFailed, match="UNAVAILABLE"):
+        await finished(stream, deltas)
+
+
+async def test_a_wrong_cluster_secret_shows_in_status(rig):
+    await rig.pair(cluster_secret="wrong")
+    status = await rig.client.status()
+    assert not status["serving"]
+    assert "UNAUTHENTICATED: wrong cluster secret" in status["workers"][0]["problem"]
+
+
+async def test_status_shows_who_holds_a_requests_pages(rig):
+    _, decode = await rig.pair()
+    decode.ledger.hold(7, "r1", "reserved", [4, 5])
+    await decode.ledger.flush()
+    holdings = (await rig.client.status("r1"))["holdings"]
+    assert holdings == [{"worker_id": decode.id, "state": "reserved", "pages": 2}]
+
+
+async def test_a_burst_is_shared_by_measured_speed_before_any_report_shows_it(rig):
+    prefills = [await rig.worker("prefill", prefill_speed=speed) for speed in (1000, 3000)]
+    decodes = [await rig.worker("decode", decode_speed=speed) for speed in (10, 40)]
+    await rig.gateway()
+    for worker in prefills:
+        worker.hold = {"prefill"}
+    calls = [asyncio.create_task(rig.client.generate(**ASK)) for _ in range(20)]
+    await until(lambda: sum(len(worker.attempts) for worker in prefills) == 20)
+    assert [len(worker.attempts) for worker in (*prefills, *decodes)] == [5, 15, 4, 16]
+    for call in calls:
+        call.cancel()
+
+
+async def test_a_prompt_returns_to_the_workers_that_hold_it_unless_its_salt_differs(rig):
+    busy = [await rig.worker(role, queued_tokens=100, requests=3) for role in ("prefill", "decode")]
+    ask = ASK | {"prompt": "a" * 700}
+    await rig.gateway()
+    await rig.client.generate(**ask)
+    busy[1].ledger.cached(busy[0].page_names)
+    calm = [await rig.worker(role, requests=2) for role in ("prefill", "decode")]
+    for worker in (*busy, *calm):
+        await worker.ledger.flush()
+        await rig.state(worker, "ready")
+
+    for salt, workers in (("", busy), ("tenant", calm)):
+        route = (await rig.client.generate(**ask, cache_salt=salt)).route
+        assert [route.prefill_worker, route.decode_worker] == [worker.id for worker in workers]
+    assert busy[1].received("reserve")[0].chain_root != calm[1].received("reserve")[0].chain_root
+
+
+async def test_a_drain_finishes_running_streams_and_refuses_new_ones(rig):
+    _, decode = await rig.pair(drain_timeout=30)
+    decode.stall_at = 4
+    stream, deltas = await begun(rig, 4)
+    rig.stop.set()
+    await rig.status(lambda status: not status["serving"])
+    assert (await rig.refusal(**ASK)).code == StatusCode.UNAVAILABLE
+    decode.stall_at = None
+    assert list((await finished(stream, deltas)).token_ids) == ANSWER
+    await rig.running
+
+
+async def test_a_stream_that_outlasts_the_drain_gets_an_error(rig):
+    _, decode = await rig.pair(drain_timeout=0.05)
+    decode.stall_at = 4
+    stream, deltas = await begun(rig, 4)
+    rig.stop.set()
+    with pytest.raises(CallFailed, match="UNAVAILABLE: This gateway is stopping"):
+        await finished(stream, deltas)
+    await until(lambda: not decode.attempts)
+
+
+async def test_tls_covers_both_public_ports(rig, tmp_path):
+    cert, key = str(tmp_path / "cert.pem"), str(tmp_path / "key.pem")
+    make = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=test"
+    make += " -addext subjectAltName=IP:127.0.0.1"
+    subprocess.run([*make.split(), "-keyout", key, "-out", cert], check=True, capture_output=True)
+    await rig.pair(ssl_certfile=cert, ssl_keyfile=key, ca_file=cert)
+    assert list((await rig.client.generate(**ASK)).token_ids) == ANSWER
+    async with aiohttp.ClientSession() as http:
+        trust = ssl.create_default_context(cafile=cert)
+        assert (await http.get(f"{rig.url.replace('http', 'https')}/health", ssl=trust)).status == 200
+        with pytest.raises(aiohttp.ClientError):
+            await http.get(f"{rig.url}/health")
