@@ -2,21 +2,27 @@
 # make serve     serve MODEL until Ctrl-C; more flags go in ARGS
 # make install   leave .venv/bin/latentserve and the test dependencies
 # make test      the tests; `make test-all` adds the slow ones
+# make chaos     thousands of requests through injected faults
+# make load      locust against a running gateway, with an HTML report
 # make lint      ruff and mypy
 # make proto     regenerate the gRPC stubs
 
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+TARGET ?= 127.0.0.1:50051
+USERS ?= 8
+DURATION ?= 30s
+REPORT ?= build/load.html
 PYTHON ?= python3
 VENV ?= .venv
 # gpu: the stack in deploy/gpu-stack.txt. cpu: the small CPU build of torch.
 STACK ?= $(shell nvidia-smi -L 2>/dev/null | grep -q GPU && echo gpu || echo cpu)
 
 BIN := $(VENV)/bin
-PIP := $(BIN)/python -m pip install --disable-pip-version-check
+PIP := $(BIN)/python -m pip install --disable-pip-version-check $(if $(filter gpu,$(STACK)),-c deploy/gpu-stack.txt)
 CPU_TORCH := torch==2.13.0+cpu
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n auto --maxprocesses 4 --dist loadfile -rs
 
-.PHONY: demo serve install test test-all lint proto
+.PHONY: demo serve install test test-all chaos load lint proto
 
 demo: $(VENV)/.runtime
 	$(BIN)/latentserve demo "$(MODEL)" $(ARGS)
@@ -31,6 +37,14 @@ test: install
 
 test-all: install
 	$(PYTEST) $(ARGS)
+
+chaos: install
+	$(BIN)/python -m tests.faults.chaos $(ARGS)
+
+load: install
+	mkdir -p $(dir $(REPORT))
+	$(BIN)/locust -f deploy/locustfile.py --headless --only-summary --host $(TARGET) \
+		--users $(USERS) --spawn-rate $(USERS) --run-time $(DURATION) --html $(REPORT) $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .
@@ -52,12 +66,12 @@ $(VENV)/.torch:
 		{ echo "latentserve needs Python 3.11 or newer. Name one: make PYTHON=python3.12"; exit 1; }
 	$(PYTHON) -m venv $(VENV)
 ifeq ($(STACK),gpu)
-	$(PIP) -r deploy/gpu-stack.txt
+	$(PIP) torch
 else
 	@# PyPI has no CPU build. If no index that has one can be reached, the GPU stack runs on a CPU too.
 	$(PIP) --no-deps $(CPU_TORCH) 2>/dev/null || \
 		$(PIP) --no-deps $(CPU_TORCH) --index-url https://download.pytorch.org/whl/cpu || \
-		$(PIP) -r deploy/gpu-stack.txt
+		$(PIP) -c deploy/gpu-stack.txt torch
 endif
 	touch $@
 

@@ -51,17 +51,6 @@ class _Metrics:
     def render(self) -> bytes:
         return generate_latest(self.registry)
 
-    def _counter(self, name: str, help: str, *labels: str) -> Counter:
-        return Counter(self._prefix + name, help, labels, registry=self.registry)
-
-    def _gauge(self, name: str, help: str, *labels: str) -> Gauge:
-        return Gauge(self._prefix + name, help, labels, registry=self.registry)
-
-    def _seconds(self, name: str, help: str, *labels: str) -> Histogram:
-        return Histogram(
-            f"{self._prefix}{name}_seconds", help, labels, registry=self.registry, buckets=SECONDS
-        )
-
 
 class GatewayMetrics(_Metrics):
     """Updated once a request or a phase, never once a token. Labels never hold a client's text."""
@@ -82,15 +71,24 @@ class GatewayMetrics(_Metrics):
         self.token_gap = self._seconds("token_gap", "A request's mean time between tokens.")
         self.duration = self._seconds("request", "From arrival to the last token.")
 
+    def _counter(self, name: str, help: str, *labels: str) -> Counter:
+        return Counter(self._prefix + name, help, labels, registry=self.registry)
+
+    def _gauge(self, name: str, help: str, *labels: str) -> Gauge:
+        return Gauge(self._prefix + name, help, labels, registry=self.registry)
+
+    def _seconds(self, name: str, help: str, *labels: str) -> Histogram:
+        return Histogram(
+            f"{self._prefix}{name}_seconds", help, labels, registry=self.registry, buckets=SECONDS
+        )
+
 
 class WorkerMetrics(_Metrics):
-    """Most figures are read from `report` at each scrape, on the scraper's thread."""
+    """Every figure is read from `report` at each scrape, on the scraper's thread."""
 
     def __init__(self, role: str, report: Callable[[], Report]) -> None:
         super().__init__("worker")
         self.registry.register(_ReportCollector(self._prefix, role, report))
-        self.transfer = self._seconds("transfer", "From a fetch's start to its commit.", "transport")
-        self.transfer_failures = self._counter("transfer_failures", "Fetches that failed.")
 
     @contextmanager
     def serve(self, host: str, port: int) -> Iterator[int]:

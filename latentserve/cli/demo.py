@@ -2,9 +2,11 @@
 
 import argparse
 import asyncio
+from dataclasses import replace
 
 from latentserve.cli import generate, serve
 from latentserve.client import Client
+from latentserve.security import join_address
 
 QUESTION = "What is the capital of France, and what is it known for?"
 
@@ -17,12 +19,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     fleet = serve.prepare(args)
+    if fleet.gateway.log_level == "info":  # its line about the request would break into the answer
+        fleet = replace(fleet, gateway=replace(fleet.gateway, log_level="warning"))
     pages = "unquantised page(s)" if fleet.workers[0].settings.kv_cache_dtype == "auto" else "FP8 page(s)"
 
     def ask() -> None:
         print(f"\n> {args.prompt}\n", flush=True)
         messages = [{"role": "user", "content": args.prompt}]
-        with Client(fleet.target, api_key=fleet.gateway.api_key) as client:
+        with Client(
+            join_address(fleet.host, fleet.gateway.grpc_port), api_key=fleet.gateway.api_key
+        ) as client:
             last = generate.show(client.stream(messages=messages, temperature=0, max_tokens=96))
         print(f"\n{generate.describe_route(last, pages)}\n", flush=True)
 

@@ -19,6 +19,7 @@ COMMANDS = {
     "decode": ("service", "Run one decode worker."),
     "generate": ("generate", "Stream an answer from a running gateway."),
     "status": ("status", "Show a fleet's workers, pages and hand-offs."),
+    "bench": ("bench", "Measure a running gateway with fixed shapes or a trace."),
     "doctor": ("doctor", "Check this machine's GPUs, kernels and links."),
     "demo": ("demo", "Start a fleet, stream one answer and stop."),
 }
@@ -26,7 +27,7 @@ EXIT_ERROR = 2
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    words = _hyphenate(sys.argv[1:] if argv is None else argv)
+    words = hyphenate(sys.argv[1:] if argv is None else argv)
     try:
         args = parser_for(words[0] if words else "").parse_args(words)
         return args.run(args)
@@ -55,7 +56,7 @@ def parser_for(chosen: str) -> argparse.ArgumentParser:
     return parser
 
 
-def _hyphenate(argv: Sequence[str]) -> list[str]:
+def hyphenate(argv: Sequence[str]) -> list[str]:
     """Makes --max_model_len mean --max-model-len. Values, and all words after `--`, stay as they are."""
     end = argv.index("--") if "--" in argv else len(argv)
     flags = [re.sub(r"^--[\w-]+(?==|$)", lambda name: name[0].replace("_", "-"), w) for w in argv[:end]]

@@ -1,13 +1,27 @@
 """Decides which device, and how much of it, each of `serve`'s workers gets."""
 
+import logging
 import re
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from importlib import metadata
+from typing import TYPE_CHECKING
 
 from latentserve.cli.processes import rank_count, usable_cores
 from latentserve.errors import ConfigError
+from latentserve.page_hash import PAGE_SIZE
 from latentserve.settings import WorkerSettings
+
+if TYPE_CHECKING:
+    from latentserve.plan.memory import Memory
+
+log = logging.getLogger(__name__)
+
+GIB = 1 << 30
+LARGEST_SUGGESTION = 64  # ranks
+
+Measure = Callable[[WorkerSettings], "Memory"]
 
 
 @dataclass(frozen=True)
@@ -34,19 +48,44 @@ def visible_gpus(device: str) -> list[int]:
     return memory
 
 
-def place(settings: WorkerSettings, roles: list[str], gpus: list[int]) -> list[Worker]:
-    ranks = rank_count(settings)
-    if not gpus:
-        # A request is in one pool at a time, so each pool may use every core.
-        pool = Counter(roles)
-        on_cpu = replace(settings, device="cpu")
-        return [Worker(role, on_cpu, usable_cores() // (pool[role] * ranks)) for role in roles]
-    starts = _first_gpus(settings, len(gpus))
-    chosen = [starts[index % len(starts)] for index in range(len(roles))]
+def on_cpu(settings: WorkerSettings, roles: list[str]) -> list[Worker]:
+    """A request is in one pool at a time, so each pool may use every core."""
+    pool, cores = Counter(roles), usable_cores() // rank_count(settings)
+    return [Worker(role, replace(settings, device="cpu"), cores // pool[role]) for role in roles]
+
+
+def on_gpus(settings: WorkerSettings, roles: list[str], gpus: list[int], measure: Measure) -> list[Worker]:
+    """Spreads the workers over the GPUs. Those on the same GPUs divide its memory equally."""
+    ranks, memory = rank_count(settings), measure(settings)
+    stacked = -(-ranks // len(gpus))  # ranks of one worker on one GPU: more than 1 only over gloo
+    # An explicit --num-pages is not held to --gpu-memory-utilization.
+    usable = (1 if settings.num_pages else settings.gpu_memory_utilization) / stacked
+    budgets = {first: usable * min(gpus[first : first + ranks]) for first in _first_gpus(settings, len(gpus))}
+    room = {first: int(budget // memory.likely) for first, budget in budgets.items()}
+    if not any(room.values()):
+        # Activations are only estimated, so a lone worker that might fit is left to measure them.
+        room = {first: int(budget >= memory.certain) for first, budget in budgets.items()}
+    copies = sum(room.values())
+    if not copies:
+        raise ConfigError(_what_would_fit(settings, max(budgets.values()), len(gpus), measure))
+    if copies == 1 < len(roles):
+        log.warning(
+            "There is room for only one copy of the model (about %.1f GiB a GPU), so one worker does both "
+            "prefill and decode.",
+            memory.likely / GIB,
+        )
+        roles = ["decode"]
+    if copies < len(roles):
+        raise ConfigError(
+            f"The GPUs have room for {copies} workers of about {memory.likely / GIB:.1f} GiB a GPU, not "
+            f"{len(roles)}. Lower --prefill or --decode."
+        )
+    chosen = [first for turn in range(len(roles)) for first in room if turn < room[first]][: len(roles)]
     threads = usable_cores() // (len(roles) * ranks)
     workers = []
     for role, first in zip(roles, chosen, strict=True):
-        share = settings.gpu_memory_utilization / chosen.count(first)
+        share = settings.gpu_memory_utilization / (chosen.count(first) * stacked)
+        log.info("A %s worker gets %.0f%% of %d GPU(s) from cuda:%d.", role, 100 * share, ranks, first)
         workers.append(
             Worker(role, replace(settings, device=f"cuda:{first}", gpu_memory_utilization=share), threads)
         )
@@ -55,12 +94,39 @@ def place(settings: WorkerSettings, roles: list[str], gpus: list[int]) -> list[W
 
 def _first_gpus(settings: WorkerSettings, count: int) -> list[int]:
     """The GPUs at which a worker's ranks can start without overlapping another's."""
-    ranks = rank_count(settings)
+    needed = (
+        1 if settings.distributed_backend == "gloo" and rank_count(settings) > count else rank_count(settings)
+    )
     _, pinned, first = settings.device.partition(":")
-    starts = [int(first)] if pinned else list(range(0, max(1, count - ranks + 1), ranks))
-    if starts[0] + ranks > count:
+    if int(first or 0) + needed > count:
         raise ConfigError(
-            f"A worker needs {ranks} GPU(s) from cuda:{starts[0]} on, and {count} are visible. Lower "
+            f"A worker needs {needed} GPU(s) from cuda:{first or 0} on, and {count} are visible. Lower "
             "--tensor-parallel-size or --data-parallel-size, or check --device and CUDA_VISIBLE_DEVICES."
         )
-    return starts
+    return [int(first)] if pinned else list(range(0, count - needed + 1, rank_count(settings)))
+
+
+def _what_would_fit(settings: WorkerSettings, budget: float, visible: int, measure: Measure) -> str:
+    memory, remedies = measure(settings), []
+    if pages := memory.pages_in(budget):
+        remedies.append(
+            f"--num-pages {pages}" if settings.num_pages else f"--max-model-len {pages * PAGE_SIZE}"
+        )
+    size = settings.tensor_parallel_size
+    while (size := 2 * size) <= LARGEST_SUGGESTION:
+        wider = replace(settings, tensor_parallel_size=size)
+        try:
+            if measure(wider).likely > budget:
+                continue
+        except ConfigError:  # the model cannot be cut so finely
+            break
+        lacking = f" on {rank_count(wider)} such GPUs (see `latentserve plan`)" * (
+            rank_count(wider) > visible
+        )
+        remedies.append(f"--tensor-parallel-size {size}{lacking}")
+        break
+    return (
+        f"The model does not fit: a rank needs {memory.weights / GIB:.1f} GiB for weights and "
+        f"{(memory.certain - memory.weights) / GIB:.1f} GiB for pages, and may use {budget / GIB:.1f} GiB. "
+        f"Use {', or '.join([*remedies, 'a quantised or smaller checkpoint'])}."
+    )

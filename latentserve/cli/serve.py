@@ -3,11 +3,16 @@
 import argparse
 import asyncio
 import contextlib
+import http.client
+import json
 import logging
 import secrets
+import ssl
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
+from typing import Any
 
 from latentserve import logs
 from latentserve.cli import flags, placement
@@ -21,12 +26,11 @@ from latentserve.cli.processes import (
     worker_commands,
 )
 from latentserve.cli.supervisor import Supervisor
-from latentserve.client import AsyncClient, CallFailed
 from latentserve.errors import ConfigError
 from latentserve.gateway.settings import GatewaySettings
-from latentserve.model_spec import find_model, read_spec
+from latentserve.model_spec import ModelSpec, find_model, read_spec
 from latentserve.security import bind, join_address
-from latentserve.settings import WorkerSettings, flag
+from latentserve.settings import WorkerSettings, draft_count, flag
 
 log = logging.getLogger(__name__)
 
@@ -48,10 +52,9 @@ class Fleet:
     redis: LocalRedis | None
 
     @property
-    def target(self) -> str:
-        """Where this machine reaches the gateway's gRPC port."""
-        host = {"0.0.0.0": LOOPBACK, "::": "::1"}.get(self.gateway.host, self.gateway.host)
-        return join_address(host, self.gateway.grpc_port)
+    def host(self) -> str:
+        """Where this machine reaches the gateway."""
+        return {"0.0.0.0": LOOPBACK, "::": "::1"}.get(self.gateway.host, self.gateway.host)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -76,7 +79,7 @@ def prepare(args: argparse.Namespace) -> Fleet:
     if gateway.trust_remote_code:
         log.info("--trust-remote-code changes nothing: no code from a checkpoint is ever run.")
     gateway = _claim_ports(gateway)
-    read_spec(folder := find_model(gateway.model, weights=False))
+    spec = read_spec(folder := find_model(gateway.model, weights=False))
     redis = None if gateway.redis else LocalRedis()
     shared: dict = {
         "model": str(folder),
@@ -84,7 +87,9 @@ def prepare(args: argparse.Namespace) -> Fleet:
         "cluster_secret": gateway.cluster_secret or secrets.token_hex(32),
         "trust_remote_code": False,
     }
-    workers = placement.place(replace(worker, **shared), roles, placement.visible_gpus(worker.device))
+    if drafts := draft_count(worker):  # its "model" is spelled like MODEL, which workers get as a folder
+        worker = replace(worker, speculative_config=json.dumps({"num_speculative_tokens": drafts}))
+    workers = _place(replace(worker, **shared), roles, spec)
     if worker.load_format != "dummy":
         find_model(gateway.model, weights=True)
     gateway = replace(gateway, served_model_name=gateway.served_model_name or gateway.model, **shared)
@@ -124,9 +129,9 @@ async def _start(fleet: Fleet, children: Supervisor) -> None:
     await children.start(Group("The gateway", lambda: [service_command("gateway", fleet.gateway)]))
     await children.during_start_up(_wait_for_workers(fleet, workers))
     gateway = fleet.gateway
-    http = f"{'https' if gateway.ssl_certfile else 'http'}://{join_address(gateway.host, gateway.port)}"
+    url = f"{'https' if gateway.ssl_certfile else 'http'}://{join_address(gateway.host, gateway.port)}"
     grpc = join_address(gateway.host, gateway.grpc_port)
-    print(f"latentserve is ready: gRPC on {grpc}, HTTP on {http}", flush=True)
+    print(f"latentserve is ready: gRPC on {grpc}, HTTP on {url}", flush=True)
 
 
 async def _wait_for_port(port: int) -> None:
@@ -143,13 +148,34 @@ async def _wait_for_workers(fleet: Fleet, groups: list[Group]) -> None:
     wanted = sum(worker.settings.data_parallel_size for worker in fleet.workers)
     while True:
         await asyncio.sleep(POLL_SECONDS)
-        with contextlib.suppress(CallFailed):
-            async with AsyncClient(fleet.target, api_key=fleet.gateway.api_key) as client:
-                ours = [worker for worker in (await client.status())["workers"] if worker["pid"] in pids]
-            if problem := next((w["problem"] for w in ours if w["state"] == "incompatible"), None):
-                raise ConfigError(f"The gateway cannot use a worker: {problem}")
-            if sum(worker["state"] == "ready" for worker in ours) >= wanted:
-                return
+        ours = [worker for worker in await asyncio.to_thread(_workers_seen, fleet) if worker["pid"] in pids]
+        if sum(worker["state"] == "ready" for worker in ours) >= wanted:
+            return
+
+
+def _workers_seen(fleet: Fleet) -> list[dict[str, Any]]:
+    """By HTTP, where TLS can go unverified: the certificate names a public host, not this one."""
+    gateway = fleet.gateway
+    connection = http.client.HTTPConnection(fleet.host, gateway.port, timeout=5)
+    if gateway.ssl_certfile:
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+        connection = http.client.HTTPSConnection(fleet.host, gateway.port, timeout=5, context=context)
+    try:
+        connection.request("GET", "/status", headers={"Authorization": f"Bearer {gateway.api_key}"})
+        return json.load(connection.getresponse()).get("workers", [])
+    except (OSError, ValueError, http.client.HTTPException):
+        return []
+    finally:
+        connection.close()
+
+
+def _place(settings: WorkerSettings, roles: list[str], spec: ModelSpec) -> list[placement.Worker]:
+    if not (gpus := placement.visible_gpus(settings.device)):
+        return placement.on_cpu(settings, roles)
+    from latentserve.plan.memory import rank_memory  # imports torch
+
+    return placement.on_gpus(settings, roles, gpus, partial(rank_memory, Path(settings.model), spec))
 
 
 def _claim_ports(gateway: GatewaySettings) -> GatewaySettings:
@@ -158,9 +184,9 @@ def _claim_ports(gateway: GatewaySettings) -> GatewaySettings:
         raise ConfigError(f"--port and --grpc-port are both {gateway.port}. Each needs its own.")
     with (
         bind(gateway.host, gateway.grpc_port, "--grpc-port") as grpc,
-        bind(gateway.host, gateway.port) as http,
+        bind(gateway.host, gateway.port) as web,
     ):
-        return replace(gateway, grpc_port=grpc.getsockname()[1], port=http.getsockname()[1])
+        return replace(gateway, grpc_port=grpc.getsockname()[1], port=web.getsockname()[1])
 
 
 def _number_metrics_ports(workers: list[placement.Worker]) -> list[placement.Worker]:

@@ -1,0 +1,1 @@
+"""Estimates of memory and speed, made from a config before any weights load."""

@@ -1,0 +1,86 @@
+"""generate, status and bench against one real fleet."""
+
+import json
+import socket
+
+import pytest
+
+from latentserve.cli.main import main
+from tests.fleet import Fleet
+
+
+@pytest.fixture(scope="module")
+def fleet(shape):
+    with Fleet(shape, load_format="dummy", api_key="key") as fleet:
+        yield fleet
+
+
+@pytest.fixture
+def run(fleet, capsys, monkeypatch):
+    monkeypatch.setenv("LATENTSERVE_API_KEY", "key")
+
+    def run(*words, code=0):
+        assert main([*map(str, words), "--target", fleet.gateways[0].target]) == code
+        return capsys.readouterr()
+
+    return run
+
+
+def test_generate_streams_the_answer_and_says_who_served_it(run, fleet):
+    expected = fleet.client.generate(token_ids=[5, 6, 7], max_tokens=4, temperature=0)
+    out, err = run("generate", "5, 6,7", "--token-ids", "--max-tokens", 4, "--temperature", 0, "-v")
+    assert out.split() == list(map(str, expected.token_ids))
+    assert expected.route.prefill_worker in err and expected.route.decode_worker in err
+
+
+def test_generate_reports_a_refusal_without_a_traceback(run):
+    assert "INVALID_ARGUMENT" in run("generate", "999", "--token-ids", code=2).err
+    assert "'x' is not a token id" in run("generate", "1 x", "--token-ids", code=2).err
+    assert "UNAUTHENTICATED" in run("generate", "1", "--token-ids", "--api-key", "wrong", code=2).err
+
+
+def test_a_missing_gateway_is_explained(capsys):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        assert main(["status", "--target", f"127.0.0.1:{closed.getsockname()[1]}"]) == 2
+    assert "No gateway answers" in capsys.readouterr().err
+
+
+def test_status_shows_every_worker_as_json_and_as_a_table(run, fleet):
+    workers = json.loads(run("status", "--json").out)["workers"]
+    assert {w["role"]: w["pid"] for w in workers} == {
+        "prefill": fleet.prefill[0].pid,
+        "decode": fleet.decode[0].pid,
+    }
+    assert all(w["pages"]["total"] == 128 for w in workers)
+    table = run("status", "--request", "[/x]").out
+    assert all(w["id"] in table for w in workers)
+    assert "Request [/x]: no worker holds pages" in table
+
+
+def test_bench_measures_fixed_shapes_from_two_processes(run, fleet, tmp_path):
+    before = sum(w["tokens_generated"] for w in fleet.wait_idle()["workers"])
+    shapes = ["--input-len", 70, "--output-len", 5, "--num-prompts", 6, "--max-concurrency", 3, "--warmup", 0]
+    out = run(
+        "bench", *shapes, "--processes", 2, "--json", tmp_path / "r.json", "--plot", tmp_path / "r.png"
+    ).out
+    result = json.loads((tmp_path / "r.json").read_text())
+    assert "6 completed, 0 failed" in out
+    assert result["output_tokens_per_second"] * result["seconds"] == pytest.approx(30)
+    assert sum(w["tokens_generated"] for w in fleet.wait_idle()["workers"]) - before == 30
+    assert result["cache_hit_rate"] == 0
+    assert (tmp_path / "r.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_bench_replays_a_traces_shared_prefixes_and_skips_what_cannot_fit(run, tmp_path):
+    rows = [(0, 600, [1, 2]), (1, 5000, []), (2, 700, [1, 3])]
+    lines = [{"timestamp": t, "input_length": n, "output_length": 2, "hash_ids": ids} for t, n, ids in rows]
+    (tmp_path / "trace").write_text("\n".join(map(json.dumps, lines)))
+    result = json.loads(run("bench", "--trace", tmp_path / "trace", "--speed", 0, "--json").out)
+    assert result["skipped"] == 1
+    assert [(r["input_len"], r["cached_tokens"]) for r in result["requests"]] == [(600, 0), (700, 512)]
+
+
+def test_bench_counts_a_failed_stream_and_exits_with_1(run):
+    result = json.loads(run("bench", "--output-len", 500, "--timeout", 0.001, "--json", code=1).out)
+    assert (result["completed"], result["failed"]) == (0, 4)
