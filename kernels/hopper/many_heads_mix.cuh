@@ -1,0 +1,63 @@
+// The two mixers: each sums weighted latents for 256 of the 512 channels, and writes them out.
+#pragma once
+#include "many_heads_work.cuh"
+
+// Transposes a 4 x 4 matrix of which four neighbouring lanes hold a row each.
+INLINE void transpose(u32 (&x)[4]) {
+  UNROLLED (int bit = 1; bit <= 2; bit *= 2)
+    UNROLLED (int i = 0; i < 4; ++i) {
+      if (i & bit) continue;
+      bool upper = lane() & bit;
+      u32 received = from_partner(upper ? x[i] : x[i + bit], bit);
+      x[i] = upper ? received : x[i];
+      x[i + bit] = upper ? x[i + bit] : received;
+    }
+}
+
+// Writes the first (H = 0) or second of the thread's columns.
+template <int H>
+INLINE void write_column(const Arguments& a, const Piece& piece, int half, const float (&sums)[128],
+                         float norm) {
+  auto pair = [&](int chunk) {
+    int i = 4 * place_of(chunk) + 2 * H;
+    return float2{sums[i] * norm, sums[i + 1] * norm};
+  };
+  bool whole = piece.is_whole(a);
+  int column = first_column() + own_column(H);
+  i64 at = (piece.first_output(a, whole) + column) * 512 + 256 * half;
+  if (whole) {
+    UNROLLED (int chunk = 0; chunk < 32; chunk += 4) {
+      u32 x[4];
+      UNROLLED (int j = 0; j < 4; ++j) x[j] = pack<QUERY>(pair(chunk + j));
+      transpose(x);  // so that each lane stores 16 bytes
+      if (column < a.columns) ((uint4*)(a.out + 2 * at) + lane() % 4)[chunk] = {x[0], x[1], x[2], x[3]};
+    }
+  } else if (column < a.columns) {
+    UNROLLED (int chunk = 0; chunk < 32; ++chunk)
+      ((float2*)(a.partial_out + at) + lane() % 4)[4 * chunk] = pair(chunk);
+  }
+}
+
+INLINE void mix_tiles(const Arguments& a, int half) {
+  u32 count = 0;
+  for (Piece piece; piece.advance(a);) {
+    float sums[128] = {}, norm[2];
+    for (int left = piece.end - piece.begin; left > 0; left -= 64, ++count) {
+      Block* tile = shared.tile[count % 2];
+      Notes& notes = shared.notes[count % 2];
+      notes.weighed.wait(count / 2);
+      float decay[2] = {notes.decay[own_column(0)], notes.decay[own_column(1)]};
+      if (__any_sync(~0u, decay[0] != 1 || decay[1] != 1))
+        UNROLLED (int i = 0; i < 128; ++i) sums[i] *= decay[i / 2 % 2];
+      pin(sums);
+      begin_products();
+      multiply<LATENT>(sums, descriptor(tile + ROPE_BLOCK), descriptor(tile + 4 * half));
+      if (left <= 64) norm[0] = notes.norm[own_column(0)], norm[1] = notes.norm[own_column(1)];
+      finish_products();
+      pin(sums);
+      notes.mixed.arrive();
+    }
+    write_column<0>(a, piece, half, sums, norm[0]);
+    write_column<1>(a, piece, half, sums, norm[1]);
+  }
+}
