@@ -1,0 +1,133 @@
+"""Start `latentserve serve`, and time each phase alone at a gRPC client.
+
+    python -m benchmarks.service --decode 1x1024 --prefill 8192 --handoff 8192 -- \\
+        benchmarks/shapes/deepseek-v2-lite --load-format dummy --max-model-len 16384
+
+What follows `--` goes to `serve`. Prompts are random token ids, so none shares a page with another.
+"""
+
+import argparse
+import asyncio
+import math
+import random
+import re
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from latentserve.client import AsyncClient
+from latentserve.proto.inference_pb2 import GenerateResponse
+
+REPEATS = 3
+GREEDY: dict[str, Any] = {"temperature": 0, "ignore_eos": True, "logprobs": True}
+
+
+@dataclass
+class Stream:
+    times: list[float] = field(default_factory=list)  # of each token, in ms from the request
+    last: GenerateResponse = field(default_factory=GenerateResponse)
+
+
+class Probe:
+    def __init__(self, client: AsyncClient, vocab_size: int, steps: int) -> None:
+        self._client, self._vocab_size, self._steps = client, vocab_size, steps
+
+    def _prompt(self, length: int) -> list[int]:
+        return random.choices(range(self._vocab_size), k=length)
+
+    async def _read(self, prompt: list[int], max_tokens: int | None, stream: Stream) -> Stream:
+        started = time.perf_counter()
+        async for stream.last in self._client.stream(token_ids=prompt, max_tokens=max_tokens, **GREEDY):
+            if not all(-math.inf < logprob <= 0 for logprob in stream.last.logprobs):
+                raise SystemExit("The server returned a log-probability that is not one.")
+            stream.times += [1e3 * (time.perf_counter() - started)] * len(stream.last.token_ids)
+        return stream
+
+    async def decode(self, batch: int, context: int) -> str:
+        """The mean step, from when every stream is past its prompt."""
+        streams = [Stream() for _ in range(batch)]
+        tasks = [asyncio.create_task(self._read(self._prompt(context), None, s)) for s in streams]
+
+        async def count_when(condition: Callable[[], bool]) -> tuple[float, int]:
+            while not condition():
+                if ended := [task for task in tasks if task.done()]:
+                    ended[0].result()
+                    raise SystemExit("A stream filled its context too soon. Raise --max-model-len.")
+                await asyncio.sleep(0.002)
+            return time.perf_counter(), sum(len(stream.times) for stream in streams)
+
+        start, before = await count_when(lambda: min(len(stream.times) for stream in streams) > 8)
+        wanted = len(streams[0].times) + self._steps
+        end, after = await count_when(lambda: len(streams[0].times) >= wanted)
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+        rate = (after - before) / (end - start)
+        return f"decode {batch} x {context}: {1e3 * batch / rate:.2f} ms a token, {rate:,.0f} tokens/s"
+
+    async def prefill(self, length: int) -> str:
+        streams = [await self._read(self._prompt(length), 1, Stream()) for _ in range(1 + REPEATS)]
+        first = statistics.median(stream.times[0] for stream in streams[1:])
+        return f"prefill {length}: first token in {first:.1f} ms, {1e3 * length / first:,.0f} tokens/s"
+
+    async def handoff(self, length: int) -> str:
+        """A prompt, and then the same one again."""
+        prompts = [self._prompt(length) for _ in range(1 + REPEATS)]
+        runs = [[await self._read(prompt, 24, Stream()) for _ in range(2)] for prompt in prompts][1:]
+        lines = []
+        for name, streams in zip(("cold", "again"), zip(*runs, strict=True), strict=True):
+            first, second, step = (
+                statistics.median(map(measure, (stream.times for stream in streams)))
+                for measure in (lambda t: t[0], lambda t: t[1] - t[0], lambda t: (t[-1] - t[3]) / 20)
+            )
+            route = streams[-1].last.route
+            lines.append(
+                f"hand-off {length}, {name}: first token in {first:.1f} ms, second {second:.1f} ms later, "
+                f"then {step:.2f} ms a token; {route.pages_transferred} pages by {route.transport or 'none'}"
+            )
+        return "\n".join(lines)
+
+
+async def measure(target: str, args: argparse.Namespace) -> None:
+    async with AsyncClient(target) as client:
+        status = await client.status()
+        for worker in status["workers"]:
+            print(
+                *(f"{key}={worker[key]}" for key in ("role", "device", "kernels", "cuda_graphs")), flush=True
+            )
+        probe = Probe(client, status["vocab_size"], args.steps)
+        for length in args.prefill:
+            print(await probe.prefill(length), flush=True)
+        for length in args.handoff:
+            print(await probe.handoff(length), flush=True)
+        for size in args.decode:
+            print(await probe.decode(*map(int, size.split("x"))), flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--decode", nargs="*", default=[], metavar="BATCHxCONTEXT")
+    parser.add_argument("--prefill", type=int, nargs="*", default=[], metavar="TOKENS")
+    parser.add_argument("--handoff", type=int, nargs="*", default=[], metavar="TOKENS")
+    parser.add_argument("--steps", type=int, default=100, help="decode steps to time")
+    parser.add_argument("serve", nargs="+", help="the model and flags")
+    args = parser.parse_args()
+    command = [sys.executable, "-m", "latentserve", "serve", *args.serve, "--port=0", "--grpc-port=0"]
+    started = time.perf_counter()
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as serve:
+        try:
+            assert serve.stdout
+            if not (ready := re.search(r"gRPC on (\S+),", serve.stdout.readline())):
+                raise SystemExit("The server did not start.")
+            print(f"start to ready: {time.perf_counter() - started:.1f} s", flush=True)
+            asyncio.run(measure(ready[1], args))
+        finally:
+            serve.terminate()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,153 @@
+"""The runner on a real model: padding, graphs, overlap and collectives."""
+
+from dataclasses import replace
+from queue import SimpleQueue
+from threading import Thread
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from latentserve.engine import notices
+from latentserve.engine.batch import Batch, Chunk, Seating
+from latentserve.engine.build import build
+from latentserve.engine.distributed import Placement
+from latentserve.engine.loop import Engine
+from latentserve.engine.readback import Readback
+from latentserve.engine.sequence import Mode
+from latentserve.errors import ConfigError
+from latentserve.models.ranks import Ranks
+from latentserve.request import Request, Sampling
+from latentserve.settings import WorkerSettings
+from tests.tiny_models import Oracle, make_tiny, random_prompt
+
+SEATS = 13
+DRAFTS = {"speculative_config": '{"num_speculative_tokens": 2}'}
+
+
+def runner_for(folder, device="cpu", ranks=None, **settings):
+    settings = {"num_pages": 48, "max_model_len": 256, "max_num_seqs": SEATS} | settings
+    placement = Placement(torch.device(device), ranks or Ranks())
+    return build(WorkerSettings(model=str(folder), **settings), placement).runner
+
+
+def run(runner, batch, decodes=0, prompt_tokens=0):
+    sizes = decodes or len(batch.decodes), prompt_tokens or batch.prompt_tokens
+    return runner.run(batch, *sizes, lambda planes, event: None).collect(lambda: None).tokens
+
+
+def prefill(runner, seats, prompt_tokens=0, **sampling):
+    """Into a pool of NaN. Seat i has pages 2i and 2i + 1, and a prompt that nearly fills the first."""
+    for plane in runner.pool.planes:
+        plane.fill_(0xFF)
+    prompts = [random_prompt(60 + seat % 4, seat) for seat in range(seats)]
+    batch = Batch(
+        seatings=[
+            Seating(seat, prompt, len(prompt), [2 * seat, 2 * seat + 1], Sampling(99, seed=seat, **sampling))
+            for seat, prompt in enumerate(prompts)
+        ],
+        chunks=[Chunk(seat, 0, len(prompt), 0, True, False) for seat, prompt in enumerate(prompts)],
+    )
+    return run(runner, batch, prompt_tokens=prompt_tokens)
+
+
+def decode(runner, seats, size=0):
+    return [run(runner, Batch(decodes=list(range(seats))), size) for _ in range(6)]
+
+
+def untouched_from(runner, page):
+    return all(bool((plane[page:] == 0xFF).all()) for plane in runner.pool.planes)
+
+
+def ids(steps):
+    return [{seat: [token.id for token in tokens] for seat, tokens in step.items()} for step in steps]
+
+
+@pytest.mark.parametrize("kind", ["v3", "v32"])
+def test_padding_changes_neither_the_tokens_nor_the_pool(kind, tmp_path):
+    runner = runner_for(make_tiny(kind, tmp_path, mtp=True), kv_cache_dtype="auto", **DRAFTS)
+    wanted = ids([prefill(runner, 3), *decode(runner, 3)])
+    assert ids([prefill(runner, 3, prompt_tokens=200), *decode(runner, 3, size=8)]) == wanted
+    assert untouched_from(runner, 6)
+    prefill(runner, 0, prompt_tokens=10)
+    decode(runner, 0, size=4)
+    assert untouched_from(runner, 0)
+
+
+def test_the_loop_gives_the_same_tokens_when_it_runs_one_step_ahead(tmp_path, monkeypatch):
+    monkeypatch.setattr(Readback, "done", lambda self: False)  # as on a GPU
+    runner = runner_for(make_tiny("v3", tmp_path), kv_cache_dtype="auto", max_num_batched_tokens=48)
+    heard = SimpleQueue()
+    engine = Engine(runner.limits, runner, lambda batch: [heard.put(notice) for notice in batch])
+    prompts, outputs = [random_prompt(length) for length in (3, 60, 130)], [[], [], []]
+    wanted = [Oracle(tmp_path).greedy(prompt, 10)[0] for prompt in prompts]
+    stop = wanted[0][4]
+    wanted = [tokens[: tokens.index(stop) + 1] if stop in tokens else tokens for tokens in wanted]
+    for attempt, prompt in enumerate(prompts):
+        engine.submit(
+            attempt, Request("r", tuple(prompt), Sampling(10, 0, stop_token_ids=(stop,))), Mode.WHOLE
+        )
+    (thread := Thread(target=engine.run, daemon=True)).start()
+    finished = 0
+    while finished < len(prompts):
+        finished += isinstance(notice := heard.get(timeout=60), notices.Finished)
+        for attempt, _, token in notice.tokens if isinstance(notice, notices.Produced) else ():
+            outputs[attempt].append(token.id)
+    engine.stop()
+    thread.join()
+    assert outputs == wanted
+
+
+def test_a_context_limit_that_cannot_fit_is_refused_with_the_one_that_would(tmp_path):
+    folder = make_tiny("v3", tmp_path)
+    with pytest.raises(ConfigError, match="--max-model-len 128, or --num-pages 4"):
+        runner_for(folder, num_pages=2)
+    with pytest.raises(ConfigError, match="Use 5120 or less"):
+        runner_for(folder, max_model_len=6000)
+    assert runner_for(folder, num_pages=2, max_model_len=0).limits.max_model_len == 128
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("kind", "settings"), [("v2", {}), ("v3", DRAFTS), ("v32", DRAFTS)])
+def test_graphs_equal_eager_at_every_batch_size_and_never_wait_for_the_device(kind, settings, tmp_path):
+    folder = make_tiny(kind, tmp_path, real_widths=True, mtp=bool(settings))
+    graphed, eager = (runner_for(folder, "cuda", enforce_eager=flag, **settings) for flag in (False, True))
+    for seats in range(1, SEATS + 1):
+        assert prefill(graphed, seats, temperature=3) == prefill(eager, seats, temperature=3)
+        size = next(size for size in (1, 2, 4, 8, 12, SEATS) if size >= seats)
+        assert decode(graphed, seats) == decode(eager, seats, size)
+        assert untouched_from(graphed, 2 * seats)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        seating = Seating(1, [3] * 70, 70, [40, 41], Sampling(9, presence_penalty=1, top_logprobs=2))
+        mixed = Batch(seatings=[seating], decodes=[0], chunks=[Chunk(1, 0, 70, 0, True, False)])
+        for batch in (mixed, Batch(growth=[(0, 2, 42)], decodes=[0, 1])):
+            graphed.launch(batch, lambda planes, event: None)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+@pytest.mark.gpu
+def test_a_graph_captures_nccl_collectives(tmp_path, monkeypatch):
+    monkeypatch.setenv("NCCL_SOCKET_IFNAME", "lo")
+    folder, calls, all_reduce = make_tiny("v32", tmp_path, real_widths=True), [], dist.all_reduce
+
+    def counted(*args, **kwargs):
+        calls.append(torch.cuda.is_current_stream_capturing())
+        return all_reduce(*args, **kwargs)
+
+    plain = runner_for(folder, "cuda")
+    monkeypatch.setattr(dist, "all_reduce", counted)
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        group = dist.new_group(backend="nccl")
+        ranked = runner_for(folder, "cuda", replace(Ranks(), tensor_group=group, world_group=group))
+        assert any(calls)
+        assert ids([prefill(ranked, 4)]) == ids([prefill(plain, 4)])
+        calls.clear()
+        assert ids(decode(ranked, 4)) == ids(decode(plain, 4))
+        assert not calls
+        del ranked
+    finally:
+        dist.destroy_process_group()
