@@ -10,6 +10,7 @@ from latentserve.errors import InvalidRequest, Overloaded, Unavailable
 from latentserve.gateway.attempt import Attempt, Cause, Failure
 from latentserve.gateway.fleet import Fleet
 from latentserve.gateway.link import Link
+from latentserve.gateway.rounds import Rounds
 from latentserve.gateway.routing import Plan, Router
 from latentserve.gateway.settings import GatewaySettings
 from latentserve.logs import for_request
@@ -31,6 +32,7 @@ class Backend:
     settings: GatewaySettings
     fleet: Fleet
     router: Router
+    rounds: Rounds
     metrics: GatewayMetrics
 
 
@@ -54,11 +56,13 @@ class Generation:
 
     async def take(self) -> list[Token]:
         """All unread tokens, at least one. A reader that falls behind gets fewer and longer messages."""
-        while not self._unread:
-            if self._error:
-                raise self._error
-            self._news.clear()
+        while not self._error:
             await self._news.wait()
+            self._news.clear()
+            if self._unread:
+                break
+        if self._error and not self._unread:
+            raise self._error
         tokens, self._unread = self._unread, []
         return tokens
 
@@ -74,7 +78,7 @@ class Generation:
         self.first = self.first or self.attempt
         self._output.append(token.id)
         self._unread.append(token)
-        self._news.set()
+        self._backend.rounds.wake(self._news)
         if len(self._unread) > MAX_UNREAD_TOKENS:
             self._unread = []
             self.close(

@@ -19,6 +19,7 @@ from latentserve.gateway.fleet import Fleet
 from latentserve.gateway.generation import Backend
 from latentserve.gateway.http_front import HttpFront
 from latentserve.gateway.intake import Intake
+from latentserve.gateway.rounds import Rounds
 from latentserve.gateway.routing import Router
 from latentserve.gateway.settings import GatewaySettings
 from latentserve.kvtransfer.directory import Directory
@@ -42,6 +43,7 @@ async def run(settings: GatewaySettings, stop: asyncio.Event) -> None:
         stack.push_async_callback(directory.close)
         gateway = await _gateway(settings, directory)
         following = _background(stack, gateway.fleet.run())
+        _background(stack, gateway.backend.rounds.run())
 
         server = grpc_front.new_server(settings.api_key)
         front = grpc_front.GrpcFront(gateway, server)
@@ -75,9 +77,8 @@ async def _gateway(settings: GatewaySettings, directory: Directory) -> Gateway:
     folder = find_model(settings.model, weights=False)
     intake = Intake(settings, folder, read_spec(folder))
     fleet = Fleet(settings, directory, intake.spec.identity)
-    return Gateway(
-        Backend(settings, fleet, Router(directory, settings.cluster_secret), GatewayMetrics()), intake
-    )
+    router = Router(directory, settings.cluster_secret)
+    return Gateway(Backend(settings, fleet, router, Rounds(), GatewayMetrics()), intake)
 
 
 async def _keep_health(gateway: Gateway, front: grpc_front.GrpcFront) -> None:
