@@ -1,0 +1,100 @@
+"""A worker never starts on kernels that disagree with their twins."""
+
+import re
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from latentserve.cli.main import main
+from latentserve.errors import ConfigError
+from latentserve.kernels import attention, dispatch
+from latentserve.kernels.layout import KeyLayout, RowLayout
+from latentserve.kernels.selfcheck import Calls, checked_target
+from latentserve.kernels.target import Path, Target, find_target
+from latentserve.kernels.twins import attention as twin
+
+E4M3, CPU = torch.float8_e4m3fn, torch.device("cpu")
+HOPPER = Target(Path.HOPPER, 90, 78, 232_448)
+CALLS = Calls(
+    RowLayout(32, 16, E4M3), torch.bfloat16, 4, (1, 2), True, True, (24, 16), (KeyLayout(16, E4M3), 2)
+)
+
+
+def spoiled(change):
+    """Attention that is right until `change` has seen its sparse results."""
+    return SimpleNamespace(
+        covers=lambda *shape: True,
+        plan_decode=twin.plan_decode,
+        dense_decode=twin.dense_decode,
+        sparse_attention=lambda *args: change(*twin.sparse_attention(*args)),
+    )
+
+
+@pytest.fixture
+def modules(monkeypatch):
+    """Twins stand in for the GPU's kernels, apart from the folders or modules that a test puts here."""
+    replaced, load = {}, dispatch.load
+
+    def stand_in(name):
+        folder, _, kernel = name.partition(".")
+        found = replaced.get(name) or replaced.get(folder) or load(f"twins.{kernel}")
+        if isinstance(found, Exception):
+            raise found
+        return found
+
+    monkeypatch.setattr(dispatch, "load", stand_in)
+    monkeypatch.setattr(attention, "load", stand_in)
+    return replaced
+
+
+def test_kernels_that_agree_are_kept_and_the_random_state_too(modules):
+    modules["hopper"], state = spoiled(lambda out, lse: (out, lse)), torch.get_rng_state()
+    choice = checked_target(HOPPER, CPU, CALLS)
+    assert (choice.target, choice.fell_back, len(choice.errors)) == (HOPPER, False, 7)
+    assert torch.equal(state, torch.get_rng_state())
+
+
+@pytest.mark.parametrize(
+    ("broken", "cause"),
+    [
+        (ImportError("no module named gluon"), "ImportError: no module named gluon"),
+        (spoiled(lambda out, lse: (out * 1.05, lse)), "sparse attention is 5.*e-02 away"),
+        (spoiled(lambda out, lse: (out, lse * 1.4427)), "sparse attention is 4.4e-01 away"),
+        (spoiled(lambda out, lse: (out, lse * torch.nan)), "sparse attention is nan away"),
+    ],
+    ids=["import", "output", "log base", "NaN"],
+)
+def test_a_broken_hopper_path_gives_way_with_a_warning(modules, caplog, broken, cause):
+    modules["hopper"] = broken
+    choice = checked_target(HOPPER, CPU, CALLS)
+    assert choice.target == Target(Path.PORTABLE, 90, 78, 232_448) and choice.fell_back
+    assert re.search(cause, choice.reason) and choice.reason in caplog.text
+
+
+def test_broken_portable_kernels_stop_the_worker(modules):
+    modules["hopper"] = modules["portable.attention"] = spoiled(lambda out, lse: (-out, lse))
+    with pytest.raises(ConfigError, match=r"portable GPU kernels failed.*sparse attention.*--device cpu"):
+        checked_target(HOPPER, CPU, CALLS)
+
+
+def test_doctor_names_the_device_and_its_kernels(capsys):
+    assert main(["doctor", "--device", "cpu"]) == 0
+    assert "kernels: torch (a CPU runs the torch twins)" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("flag", ["--device=cuda:99", "--device=tpu", "--kernels=fast", "--heads=0"])
+def test_doctor_names_a_bad_flag(capsys, flag):
+    assert main(["doctor", flag]) == 2
+    assert flag.split("=")[0] in capsys.readouterr().err
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kernels", ["auto", "sm_80"])
+def test_doctor_passes_this_gpu(capsys, kernels):
+    assert main(["doctor", "--device", "cuda", "--kernels", kernels]) == 0
+    printed = capsys.readouterr().out
+    assert (
+        f"kernels: {find_target(torch.device('cuda'), kernels).path}" in printed
+        and "check: passed" in printed
+    )
