@@ -1,18 +1,21 @@
 """The decode service: reserves pages, fetches and commits them, and streams the tokens that follow."""
 
 import asyncio
+from concurrent.futures import Future
 from dataclasses import dataclass
+from functools import partial
 
 from latentserve.engine import notices
 from latentserve.engine.sequence import Mode
 from latentserve.errors import InvalidRequest
-from latentserve.kvtransfer.fetch import Fetch
+from latentserve.kvtransfer.fetch import Fetch, Landed
 from latentserve.kvtransfer.receiver import Receiver
 from latentserve.proto import worker_pb2 as pb
 from latentserve.security import cluster_ssl_context
 from latentserve.settings import WorkerSettings
 from latentserve.worker.attempts import Attempt, Attempts, Parts
 from latentserve.worker.connection import Connection
+from latentserve.worker.engine_thread import on_loop
 from latentserve.worker.lifecycle import run_worker
 
 REMEMBERED_PEERS = 256
@@ -77,18 +80,15 @@ class DecodeAttempts(Attempts):
             return
         pending.source = ticket.worker_id
         pending.fetch = self._receiver.fetch(attempt.id, ticket.data, pending.blank)
-        loop = asyncio.get_running_loop()
-        pending.fetch.result.add_done_callback(
-            lambda result: loop.call_soon_threadsafe(self._fetched, attempt, pending, result.exception())
-        )
+        pending.fetch.result.add_done_callback(on_loop(partial(self._fetched, attempt, pending)))
         self.record(attempt, "fetching")
 
-    def _fetched(self, attempt: Attempt, pending: _Import, error: Exception | None) -> None:
+    def _fetched(self, attempt: Attempt, pending: _Import, result: Future[Landed]) -> None:
         """No copy touches the pages any more."""
         pending.landed = True
         if attempt.ending:
             self.release(attempt)
-        elif error:
+        elif isinstance(error := result.exception(), Exception):
             self.fail(attempt, error)
         else:
             self._commit(attempt, pending)

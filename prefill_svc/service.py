@@ -14,6 +14,7 @@ from latentserve.settings import WorkerSettings
 from latentserve.worker.addresses import transfer_address
 from latentserve.worker.attempts import Attempt, Attempts, Parts
 from latentserve.worker.connection import Connection
+from latentserve.worker.engine_thread import on_loop
 from latentserve.worker.lifecycle import run_worker
 
 
@@ -64,8 +65,7 @@ class PrefillAttempts(Attempts):
     def release(self, attempt: Attempt) -> None:
         export = self._exports.get(attempt.id)
         if export and export.offer:
-            loop = asyncio.get_running_loop()
-            export.offer.withdraw(partial(loop.call_soon_threadsafe, self._withdrawn, attempt))
+            export.offer.withdraw(on_loop(partial(self._withdrawn, attempt)))
         else:
             self._exports.pop(attempt.id, None)
             super().release(attempt)

@@ -1,10 +1,12 @@
-"""Print this machine's devices, the kernels that each would get and why, and how they fare in a check."""
+"""Print the devices and the kernels that each would get and why, and check kernels and collectives."""
 
 import argparse
+import os
 import platform
 from importlib import metadata
 from typing import TYPE_CHECKING, get_args
 
+from latentserve.cli import doctor_ranks
 from latentserve.errors import ConfigError
 from latentserve.settings import KVCacheDtype
 
@@ -18,16 +20,25 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--dtype", default="bfloat16", choices=("bfloat16", "float16", "float32"))
     parser.add_argument("--kv-cache-dtype", default="fp8", choices=get_args(KVCacheDtype))
     parser.add_argument("--heads", type=int, default=16, help="Attention heads on each rank (default 16).")
+    parser.add_argument("--ranks", type=int, help="Check collectives on this many (default: one a GPU).")
 
 
 def run(args: argparse.Namespace) -> int:
     """Exits with 1 if a device's kernels failed, even where portable ones can stand in."""
     if not 1 <= args.heads <= 1024:
         raise ConfigError(f"--heads must be from 1 to 1024, not {args.heads}.")
+    if args.ranks is not None and not 0 <= args.ranks <= 64:
+        raise ConfigError(f"--ranks must be from 0 to 64, not {args.ranks}. Use torchrun across hosts.")
     devices = _devices(args.device)
+    if "LOCAL_RANK" in os.environ:  # under torchrun, each rank examines its own GPU
+        devices = [devices[int(os.environ["LOCAL_RANK"]) % len(devices)]]
     versions = ", ".join(f"{name} {_version(name)}" for name in ("latentserve", "torch", "triton"))
     print(f"Python {platform.python_version()}, {versions}")
     healthy = [_examine(device, args) for device in devices]
+    ranks = sum(device.type == "cuda" for device in devices) if args.ranks is None else args.ranks
+    if ranks := int(os.environ.get("WORLD_SIZE", ranks)):
+        print(f"\ncollectives, {ranks} rank(s):", flush=True)
+        healthy.append(doctor_ranks.check(args.device, ranks))
     return 0 if all(healthy) else 1
 
 

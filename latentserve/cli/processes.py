@@ -25,6 +25,7 @@ class Command:
     environment: dict[str, str] = field(repr=False)
     stdin: bytes = field(default=b"", repr=False)
     quiet: bool = False
+    reports: bool = False  # what it prints is the parent's own output, and no log
 
 
 class Group:
@@ -47,7 +48,11 @@ class Group:
                 *tethered(command.argv),
                 env=command.environment,
                 stdin=asyncio.subprocess.PIPE,
-                stdout=asyncio.subprocess.DEVNULL if command.quiet else sys.stderr,
+                stdout=asyncio.subprocess.DEVNULL
+                if command.quiet
+                else None
+                if command.reports
+                else sys.stderr,
                 start_new_session=True,
             )
             assert process.stdin
@@ -110,15 +115,16 @@ def rank_count(settings: WorkerSettings) -> int:
 
 
 def worker_commands(role: str, settings: WorkerSettings, threads: int) -> list[Command]:
-    """One command for each rank, with the variables that torchrun would set."""
+    """One command for each rank."""
     shared = {"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS") or str(max(1, threads))}
-    size = rank_count(settings)
-    shared |= {"WORLD_SIZE": str(size), "LOCAL_WORLD_SIZE": str(size)}
-    if size > 1:
-        shared |= {"MASTER_ADDR": LOOPBACK, "MASTER_PORT": str(free_port())}
-        # Left alone, gloo and NCCL listen on the machine's outward address.
-        shared |= {name: os.environ.get(name, "lo") for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")}
-    return [service_command(role, settings, RANK=str(r), LOCAL_RANK=str(r), **shared) for r in range(size)]
+    return [service_command(role, settings, **shared, **own) for own in rank_variables(rank_count(settings))]
+
+
+def rank_variables(size: int) -> list[dict[str, str]]:
+    """What torchrun would set for each rank."""
+    shared = {"WORLD_SIZE": str(size), "LOCAL_WORLD_SIZE": str(size)}
+    shared |= {"MASTER_ADDR": LOOPBACK, "MASTER_PORT": str(free_port())}
+    return [shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(size)]
 
 
 def free_port() -> int:

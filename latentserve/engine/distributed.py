@@ -64,7 +64,7 @@ def place(settings: WorkerSettings) -> Placement:
     if tensor_size * data_size == 1:
         return Placement(device, Ranks())
     backend = "nccl" if device.type == "cuda" and settings.distributed_backend == "auto" else "gloo"
-    _rendezvous(rank, tensor_size * data_size)
+    rendezvous(rank, tensor_size * data_size, RENDEZVOUS_TIMEOUT)
     batch_group, _ = dist.new_subgroups(tensor_size, timeout=RENDEZVOUS_TIMEOUT, backend="gloo")
     ranks = Ranks(
         tensor_rank=rank % tensor_size,
@@ -78,20 +78,20 @@ def place(settings: WorkerSettings) -> Placement:
     return Placement(device, ranks, batch_group, capturable=backend == "nccl")
 
 
-def _rendezvous(rank: int, size: int) -> None:
+def rendezvous(rank: int, size: int, timeout: timedelta) -> None:
     """The default group is gloo's, and carries only the integers that keep ranks in step."""
     host, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
     if is_loopback(host):
         for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
             os.environ.setdefault(variable, "lo")
     if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
-        dist.init_process_group("gloo", timeout=RENDEZVOUS_TIMEOUT)
+        dist.init_process_group("gloo", timeout=timeout)
         return
     # Left to itself, the store would listen on every interface.
     listener: socket.socket | None = bind(host, port, "MASTER_PORT") if rank == 0 else None
     descriptor = listener.detach() if listener else None
-    store = dist.TCPStore(host, port, size, rank == 0, RENDEZVOUS_TIMEOUT, master_listen_fd=descriptor)
-    dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=RENDEZVOUS_TIMEOUT)
+    store = dist.TCPStore(host, port, size, rank == 0, timeout, master_listen_fd=descriptor)
+    dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=timeout)
 
 
 def least(value: int) -> int:

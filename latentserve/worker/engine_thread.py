@@ -6,7 +6,8 @@ import threading
 import traceback
 from collections.abc import Callable
 from concurrent.futures import Future
-from functools import partial
+from contextlib import suppress
+from typing import TypeVar
 
 from latentserve.engine.build import Built, build
 from latentserve.engine.distributed import place
@@ -21,6 +22,19 @@ STUCK_SECONDS = 8.0
 
 COMPILE_SECONDS = 300.0
 
+T = TypeVar("T")
+
+
+def on_loop(callback: Callable[[T], None]) -> Callable[[T], None]:
+    """Wraps a callback so that any thread can have it run on the current event loop."""
+    loop = asyncio.get_running_loop()
+
+    def call(value: T) -> None:
+        with suppress(RuntimeError):  # the loop has closed, and the process is ending
+            loop.call_soon_threadsafe(callback, value)
+
+    return call
+
 
 class EngineThread:
     """`built` resolves when the engine can take requests, and `ended` when the thread is over."""
@@ -29,7 +43,7 @@ class EngineThread:
 
     def __init__(self, settings: WorkerSettings, notify: Callable[[list[Notice]], None]) -> None:
         self._settings = settings
-        self._notify = partial(asyncio.get_running_loop().call_soon_threadsafe, notify)
+        self._notify = on_loop(notify)
         self._built: Future[Built] = Future()
         self._ended: Future[None] = Future()
         self.built, self.ended = asyncio.wrap_future(self._built), asyncio.wrap_future(self._ended)
