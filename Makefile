@@ -18,11 +18,11 @@ VENV ?= .venv
 STACK ?= $(shell nvidia-smi -L 2>/dev/null | grep -q GPU && echo gpu || echo cpu)
 
 BIN := $(VENV)/bin
-PIP := $(BIN)/python -m pip install --disable-pip-version-check $(if $(filter gpu,$(STACK)),-c deploy/gpu-stack.txt)
+PIP := $(BIN)/python -m pip install --disable-pip-version-check $(if $(filter gpu,$(STACK)),-c deploy/gpu-stack.txt -c deploy/pins.txt)
 CPU_TORCH := torch==2.13.0+cpu
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n auto --maxprocesses 4 --dist loadfile -rs
 
-.PHONY: demo serve install test test-all chaos load lint proto
+.PHONY: demo serve install test test-all chaos load lint proto fleet-example
 
 demo: $(VENV)/.runtime
 	$(BIN)/latentserve demo "$(MODEL)" $(ARGS)
@@ -55,6 +55,14 @@ lint: install
 proto: .venv-proto/.done
 	.venv-proto/bin/python -m grpc_tools.protoc -I . --python_out=. --pyi_out=. --grpc_python_out=. \
 		latentserve/proto/*.proto
+
+# deploy/fleet is what `latentserve plan` writes for DeepSeek-V3.2, without its secrets.
+fleet-example: $(VENV)/.runtime
+	rm -rf build/fleet
+	$(BIN)/latentserve plan benchmarks/shapes/deepseek-v3.2 --gpus h100:16,h20:16 --write build/fleet
+	cp build/fleet/*.yaml deploy/fleet/
+	sed -E -e 's/=[0-9a-f]{64}$$/=/' -e "s|^MODEL=.*|MODEL=deepseek-ai/DeepSeek-V3.2|" \
+		-e "s|^MODELS=.*|MODELS=/srv/models|" build/fleet/.env > deploy/fleet/env.example
 
 .venv-proto/.done:
 	$(PYTHON) -m venv .venv-proto

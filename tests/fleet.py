@@ -36,12 +36,12 @@ _WARM = multiprocessing.get_context("forkserver")
 _WARM.set_forkserver_preload(["torch", __name__, *(module for module, _ in SERVICES.values())])
 
 
-def wait_until(condition, seconds=PATIENCE, what="the condition"):
+def wait_until(condition, seconds=PATIENCE, what="the condition", pause=0.05):
     """Returns the first true result."""
     deadline = time.monotonic() + seconds
     while not (result := condition()):
         assert time.monotonic() < deadline, f"Waited {seconds} s for {what}."
-        time.sleep(0.05)
+        time.sleep(pause)
     return result
 
 

@@ -48,15 +48,6 @@ class Run:
     client_busy: float  # the largest share of a core that a sending process used
 
 
-def request_fields(shape: Shape, vocab_size: int, seed: int) -> dict[str, Any]:
-    return {
-        "token_ids": shape.prompt(vocab_size, seed),
-        "max_tokens": shape.output_len,
-        "ignore_eos": True,
-        "seed": seed + shape.index,
-    }
-
-
 def drive(load: Load, shapes: Sequence[Shape], processes: int = 1) -> Run:
     processes = min(processes, len(shapes), load.concurrency or processes)
     if processes == 1:
@@ -88,7 +79,7 @@ async def _send_all(load: Load, shapes: Sequence[Shape], concurrency: int) -> Ru
         began, cpu = time.monotonic(), time.process_time()
         async with asyncio.TaskGroup() as streams:
             for shape in shapes:
-                fields = request_fields(shape, load.vocab_size, load.seed)
+                fields = shape.request(load.vocab_size, load.seed)
                 due = None if shape.arrival is None else began + shape.arrival
                 await asyncio.sleep(0 if due is None else due - time.monotonic())
                 await places.acquire()

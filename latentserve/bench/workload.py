@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -26,6 +27,16 @@ class Shape:
         shared = [tokens(True, block, self.block_len) for block in self.blocks]
         own = tokens(False, self.index, max(0, self.input_len - self.block_len * len(shared)))
         return np.concatenate([*shared, own])[: self.input_len].tolist()
+
+    def request(self, vocab_size: int, seed: int) -> dict[str, Any]:
+        """Keywords for `Client.stream`."""
+        prompt = self.prompt(vocab_size, seed)
+        return {
+            "token_ids": prompt,
+            "max_tokens": self.output_len,
+            "ignore_eos": True,
+            "seed": seed + self.index,
+        }
 
 
 def fixed(count: int, input_len: int, output_len: int, shared_prefix: int = 0) -> list[Shape]:

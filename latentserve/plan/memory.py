@@ -14,8 +14,8 @@ from latentserve.models.ranks import Ranks
 from latentserve.page_hash import pages_for
 from latentserve.settings import WorkerSettings, draft_count
 
-# A prefill step's peak, with transfer staging, in 16-bit hidden states for each of its tokens.
-ACTIVATION_STATES = 40
+# A prefill step's peak outside the experts, in 16-bit hidden states for each of its tokens.
+ACTIVATION_STATES = 30
 
 
 @dataclass(frozen=True)
@@ -56,9 +56,10 @@ def rank_memory(folder: Path, spec: ModelSpec, settings: WorkerSettings) -> Memo
         ranks=Ranks(tensor - 1, tensor, data - 1, data, settings.enable_expert_parallel),
     )
     footprint = measure_model(folder, spec, options)
-    tokens = settings.max_num_batched_tokens or CHUNK_TOKENS["cuda"]
-    # The experts see every attention group's tokens, in a few tensors.
-    activations = 2 * spec.hidden_size * tokens * (ACTIVATION_STATES + 4 * (data - 1))
+    values = ACTIVATION_STATES * spec.hidden_size
+    if experts := spec.experts:  # every rank has scratch for all picks of every attention group's tokens
+        values += data * (experts.active * (spec.hidden_size + experts.width) + 2 * spec.hidden_size)
+    activations = 2 * values * (settings.max_num_batched_tokens or CHUNK_TOKENS["cuda"])
     return Memory(
         footprint.weight_bytes, footprint.page_bytes, activations, settings.num_pages or pages_for(longest)
     )

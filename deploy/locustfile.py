@@ -1,0 +1,137 @@
+"""Loads a gateway over gRPC: `make load`, or `locust -f deploy/locustfile.py --host HOST:PORT`.
+
+Each user holds one stream at a time. The row "Generate" counts streams and their failures. The rows
+of type "metric" are not requests, so the "Aggregated" row leaves them out.
+"""
+
+import itertools
+import os
+import secrets
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import gevent
+import grpc.experimental.gevent
+from locust import User, events, task
+from locust.env import Environment
+from locust.exception import StopUser
+
+from latentserve.bench import workload
+from latentserve.bench.report import token_gaps
+from latentserve.bench.traces import read_trace
+from latentserve.client import DEFAULT_TARGET, CallFailed, Client
+from latentserve.errors import LatentServeError
+
+grpc.experimental.gevent.init_gevent()  # or one stream would block every user
+
+
+@events.init_command_line_parser.add_listener
+def add_arguments(parser: Any) -> None:
+    parser.add_argument("--input-len", type=int, default=256, help="Tokens in each prompt.")
+    parser.add_argument("--output-len", type=int, default=32, help="Tokens in each answer.")
+    parser.add_argument("--trace", default="", help="Replay this Mooncake or Azure trace once.")
+    parser.add_argument("--speed", type=float, default=1.0, help="Replay faster. 0: ignore its times.")
+    parser.add_argument("--length-scale", type=float, default=1.0, help="Multiply its lengths by this.")
+
+
+def connect(host: str | None) -> Client:
+    api_key, ca_file = (os.environ.get(f"LATENTSERVE_{name}", "") for name in ("API_KEY", "CA_FILE"))
+    return Client(host or DEFAULT_TARGET, api_key=api_key, ca_file=ca_file)
+
+
+class Test:
+    """What the users of one run share."""
+
+    def __init__(self, environment: Environment) -> None:
+        options = environment.parsed_options
+        with connect(environment.host) as client:
+            status = client.status()
+        self.vocab_size, limit = status["vocab_size"], status["max_model_len"]
+        self.shapes: Iterator[workload.Shape]
+        if options.trace:
+            trace = workload.scaled(read_trace(options.trace), options.speed, options.length_scale)
+            fitting = workload.within(trace, limit)
+            print(f"Replaying {len(fitting)} requests; {len(trace) - len(fitting)} exceed {limit} tokens.")
+            self.shapes = iter(fitting)
+        else:
+            self.shapes = (
+                workload.Shape(n, options.input_len, options.output_len) for n in itertools.count()
+            )
+        self.salt = secrets.token_hex(8)  # an earlier run's pages must not count as hits
+        self.began, self.tokens, self.open = time.monotonic(), 0, 0
+
+
+class Streamer(User):
+    test: Test | None = None
+
+    def on_start(self) -> None:
+        self.client = connect(self.host)
+
+    def on_stop(self) -> None:
+        self.client.close()
+
+    @task
+    def generate(self) -> None:
+        if not (test := self.test):
+            raise StopUser
+        if not (shape := next(test.shapes, None)):
+            if not test.open and self.environment.parsed_options.headless:
+                gevent.spawn(self.environment.runner.quit)
+            raise StopUser
+        test.open += 1
+        try:
+            self.stream(test, shape)
+        finally:
+            test.open -= 1
+
+    def stream(self, test: Test, shape: workload.Shape) -> None:
+        fields = shape.request(test.vocab_size, seed=0)
+        # Timed from when it was due: with too few users for the trace, the wait shows as latency.
+        due = time.monotonic() if shape.arrival is None else test.began + shape.arrival
+        gevent.sleep(max(0, due - time.monotonic()))
+        times, counts, failure = [], [], None
+        try:
+            for delta in self.client.stream(**fields, temperature=0, cache_salt=test.salt):
+                if delta.token_ids:
+                    times.append(time.monotonic())
+                    counts.append(len(delta.token_ids))
+                    test.tokens += counts[-1]
+            if sum(counts) != shape.output_len:
+                failure = LatentServeError("The stream ended with the wrong number of tokens.")
+        except CallFailed as error:
+            failure = error
+        seconds = time.monotonic() - due
+        events.request.fire(
+            request_type="grpc",
+            name="Generate",
+            response_time=1000 * seconds,
+            response_length=sum(counts),
+            exception=failure,
+        )
+        if failure:
+            gevent.sleep(0.1)  # a refusal comes at once, and the loop would spin
+            return
+        self.record("time to first token, ms", 1000 * (times[0] - due))
+        self.record("tokens/s of a stream", sum(counts) / seconds)
+        for gap in token_gaps(times, counts):
+            self.record("gap between tokens, ms", 1000 * float(gap))
+
+    def record(self, name: str, value: float) -> None:
+        self.environment.stats.get(name, "metric").log(value, 0)
+
+
+@events.test_start.add_listener
+def start(environment: Environment, **_: Any) -> None:
+    try:
+        Streamer.test = Test(environment)
+    except LatentServeError as error:
+        print(f"Cannot start: {error}")
+        environment.process_exit_code = 2
+        gevent.spawn(environment.runner.quit)
+
+
+@events.test_stop.add_listener
+def stop(**_: Any) -> None:
+    if test := Streamer.test:
+        print(f"All streams together: {test.tokens / (time.monotonic() - test.began):,.1f} tokens/s")

@@ -1,0 +1,180 @@
+"""`latentserve plan`: lay a model out on a set of GPUs, from its config alone."""
+
+import argparse
+import json
+import math
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from latentserve.cli import flags
+from latentserve.errors import ConfigError
+from latentserve.model_spec import find_model, read_spec
+from latentserve.page_hash import PAGE_SIZE, pages_for
+from latentserve.plan import compose
+from latentserve.plan.cards import CARDS, read_gpus
+from latentserve.settings import WorkerSettings, flag
+
+if TYPE_CHECKING:
+    from latentserve.plan.choice import Plan, Pool
+
+GIB = 1 << 30
+GBIT = 1e9 / 8
+# The workers' flags that bear on a plan, and go into its compose files.
+_SHARED = ("max_model_len", "dtype", "kv_cache_dtype", "gpu_memory_utilization")
+_NOT_PLANNED = flags.names(WorkerSettings) - {"model", "max_num_seqs", "max_num_batched_tokens", *_SHARED}
+
+# Key: (label, format). Each figure is that of one deployment.
+_ROWS = {
+    "card": ("Card", "{}"),
+    "deployments": ("Deployments", "{}"),
+    "gpus": ("GPUs in each", "{}"),
+    "tensor_parallel_size": ("--tensor-parallel-size", "{}"),
+    "data_parallel_size": ("--data-parallel-size", "{}"),
+    "expert_parallel": ("--enable-expert-parallel", "{}"),
+    "weights_gib": ("Weights, GiB a GPU", "{:,.1f}"),
+    "pages_gib": ("Pages, GiB a GPU*", "{:,.1f}"),
+    "kv_tokens": ("KV capacity, tokens*", "{:,}"),
+    "batch": ("Step: tokens in each attention group*", "{:,}"),
+    "step_ms": ("Step: ms*", "{:,.1f}"),
+    "request_ms": ("A request's time here, unqueued: ms*", "{:,.0f}"),
+    "tokens_per_second": ("Tokens/s*", "{:,.0f}"),
+    "requests_per_second": ("Requests/s*", "{:,.2f}"),
+    "collective_bytes_per_token": ("Collectives: bytes a rank sends for each token", "{:,.0f}"),
+    "collective_gbit": ("Collectives: Gbit/s out of each host*", "{:,.1f}"),
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class PlanSettings:
+    gpus: str = flag("", f"Cards and counts, as in h100:16,h20:16. Known: {', '.join(CARDS)}.")
+    input_len: int = flag(4096, "Tokens in a typical prompt.", minimum=1)
+    output_len: int = flag(512, "Tokens in a typical answer.", minimum=1)
+    token_gap_slo: float = flag(100.0, "Milliseconds that a decode step should stay within.", minimum=1)
+    gpus_per_host: int = flag(8, "GPUs in each host: 1, 2, 4, 8 or 16.", minimum=1)
+    network_gbit: float = flag(1600.0, "Gbit/s of each host's network cards together.", minimum=0.1)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    flags.add(parser, PlanSettings, "fleet and load")
+    flags.add(parser, WorkerSettings, "workers", skip=_NOT_PLANNED)
+    parser.add_argument("--write", type=Path, metavar="FOLDER", help="Write compose files and .env there.")
+    parser.add_argument("--json", action="store_true", help="Print JSON in place of the table.")
+
+
+def run(args: argparse.Namespace) -> int:
+    wish, worker = flags.read(PlanSettings, args), flags.read(WorkerSettings, args, skip=_NOT_PLANNED)
+    gpus = read_gpus(wish.gpus)
+    if wish.gpus_per_host not in (1, 2, 4, 8, 16):
+        raise ConfigError(f"--gpus-per-host must be 1, 2, 4, 8 or 16, not {wish.gpus_per_host}.")
+    spec = read_spec(folder := find_model(worker.model, weights=False))
+    worker = replace(worker, max_model_len=worker.max_model_len or spec.max_positions)
+    if not wish.input_len + wish.output_len <= worker.max_model_len <= spec.max_positions:
+        raise ConfigError(
+            f"--input-len plus --output-len ({wish.input_len + wish.output_len}) must be within "
+            f"--max-model-len ({worker.max_model_len}), and that within the model's {spec.max_positions}."
+        )
+    from latentserve.plan.choice import Demand, choose  # imports torch
+
+    gap, network = wish.token_gap_slo / 1000, wish.network_gbit * GBIT
+    plan = choose(
+        folder, spec, worker, gpus, Demand(wish.input_len, wish.output_len, gap, wish.gpus_per_host, network)
+    )
+    summary = _summary(plan, wish, sum(gpus.values()))
+    if args.write:
+        deployments = [_deployment(pool, worker) for pool in plan.pools for _ in range(pool.copies)]
+        variables = {name: getattr(worker, name) for name in _SHARED}
+        files = compose.render(compose.pack(deployments, wish.gpus_per_host), worker.model, variables)
+        compose.write(files, args.write)
+        summary["notes"].append(f"Wrote {', '.join(files)} to {args.write}. Fill in the addresses in .env.")
+    if args.json:
+        print(json.dumps(summary, indent=2))
+    else:
+        _show(summary)
+    return 0
+
+
+def _deployment(pool: "Pool", worker: WorkerSettings) -> compose.Deployment:
+    layout, prefills = pool.layout, pool.role == "prefill"
+    return compose.Deployment(
+        "prefill" if prefills else "decode",
+        layout.card.name,
+        layout.tensor,
+        layout.data,
+        pool.expert_parallel,
+        worker.max_num_seqs if prefills else pool.batch,
+        pool.chunk_tokens,
+    )
+
+
+def _figures(pool: "Pool", wish: PlanSettings) -> dict[str, Any]:
+    layout, memory = pool.layout, pool.costs.memory
+    tokens = wish.input_len if pool.role == "prefill" else wish.output_len
+    steps = math.ceil(tokens / pool.batch) if pool.role == "prefill" else tokens
+    return {
+        "role": pool.role,
+        "card": layout.card.name,
+        "deployments": pool.copies,
+        "gpus": layout.ranks,
+        "tensor_parallel_size": layout.tensor,
+        "data_parallel_size": layout.data,
+        "expert_parallel": pool.expert_parallel,
+        "weights_gib": memory.weights / GIB,
+        "pages_gib": pool.pages * memory.page / GIB,
+        "kv_tokens": pool.pages * PAGE_SIZE * layout.data,
+        "batch": pool.batch,
+        "step_ms": 1000 * pool.step.seconds,
+        "request_ms": 1000 * pool.step.seconds * steps,
+        "tokens_per_second": pool.requests_per_second * tokens,
+        "requests_per_second": pool.requests_per_second,
+        "collective_bytes_per_token": pool.costs.collective_bytes(),
+        "collective_gbit": pool.step.network_bytes / pool.step.seconds / GBIT,
+    }
+
+
+def _summary(plan: "Plan", wish: PlanSettings, gpus: int) -> dict[str, Any]:
+    split, rate = plan.pools[0].role != "both", plan.requests_per_second
+    handoff = split * pages_for(wish.input_len) * plan.pools[0].costs.memory.page
+    notes = [
+        "* Estimates: a roofline fitted to one H100, with assumed links. Check with `latentserve bench`."
+    ]
+    if published := sorted({pool.layout.card.name for pool in plan.pools if not pool.layout.card.measured}):
+        notes.append(f"The speeds of {', '.join(published)} are published peaks, not measurements.")
+    if not split:
+        notes.append("There is room for only one copy of the model, so it does both prefill and decode.")
+    if any(pool.role != "prefill" and 1000 * pool.step.seconds > wish.token_gap_slo for pool in plan.pools):
+        notes.append("Even one request at a time misses --token-gap-slo.")
+    if handoff * rate > wish.network_gbit * GBIT:
+        notes.append("Hand-offs need more than one host's network, and may be the limit.")
+    if unused := gpus - sum(pool.copies * pool.layout.ranks for pool in plan.pools):
+        notes.append(f"{unused} GPU(s) stay unused.")
+    return {
+        "estimate": True,
+        "pools": [_figures(pool, wish) for pool in plan.pools],
+        "requests_per_second": rate,
+        "output_tokens_per_second": rate * wish.output_len,
+        "limited_by": ("prefill" if plan.prefill_rate < plan.decode_rate else "decode") if split else "both",
+        "handoff_bytes": handoff,
+        "handoff_gbit": handoff * rate / GBIT,
+        "notes": notes,
+    }
+
+
+def _show(summary: dict[str, Any]) -> None:
+    table = Table("For each deployment", box=box.SIMPLE_HEAD, pad_edge=False)
+    for pool in summary["pools"]:
+        table.add_column(pool["role"], justify="right")
+    for key, (label, layout) in _ROWS.items():
+        table.add_row(label, *(layout.format(pool[key]) for pool in summary["pools"]))
+    Console(width=120).print(table)
+    print(
+        "Fleet*: {requests_per_second:,.2f} requests/s, {output_tokens_per_second:,.0f} output tokens/s, "
+        "limited by {limited_by}.\nHand-offs*: {handoff_bytes:,} bytes a request, {handoff_gbit:,.1f} Gbit/s "
+        "between the pools.\n".format(**summary),
+        *summary["notes"],
+        sep="\n",
+    )

@@ -1,0 +1,157 @@
+"""Estimated step times: each part takes the longer of its reads and its arithmetic, over an efficiency."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from latentserve.model_spec import LatentSpec, ModelSpec
+from latentserve.page_hash import PAGE_SIZE
+from latentserve.plan.cards import Card
+from latentserve.plan.memory import Memory
+
+# Fitted to one H100. docs/deploy.md compares the result with measurements.
+READ_EFFICIENCY = 0.8
+ARITHMETIC_EFFICIENCY = 0.6
+LAYER_SECONDS = 50e-6  # the small kernels of a layer, whatever the batch
+
+# Assumed: no collective across several GPUs has been measured.
+LINK_EFFICIENCY = 0.7
+COLLECTIVE_SECONDS = {"nvlink": 15e-6, "network": 50e-6}
+
+ACTIVATION_BYTES = 2
+
+
+@dataclass(frozen=True)
+class Layout:
+    """One deployment: `data` attention groups of `tensor` ranks each."""
+
+    card: Card
+    tensor: int
+    data: int
+    gpus_per_host: int
+    network: float  # bytes a second of one host, in each direction
+
+    @property
+    def ranks(self) -> int:
+        return self.tensor * self.data
+
+
+@dataclass(frozen=True)
+class Step:
+    seconds: float
+    network_bytes: float  # that each host sends for collectives
+
+
+@dataclass(frozen=True)
+class Costs:
+    """Sizes are those of one rank, and `tokens` those of one attention group."""
+
+    spec: ModelSpec
+    layout: Layout
+    memory: Memory
+
+    def decode(self, batch: int, context: float) -> Step:
+        """One token for each of `batch` requests."""
+        spec, indexer = self.spec, self.spec.indexer
+        keys = min(context, indexer.top_k) if indexer else context
+        index_bytes = self._index_layers * (indexer.width + 4) if indexer else 0
+        row_bytes = self.memory.page / PAGE_SIZE - index_bytes
+        attention = self._time(batch * keys * row_bytes, batch * keys * self._key_flops(absorbed=True))
+        scoring = self._time(batch * context * index_bytes, batch * context * self._index_flops, fp8=True)
+        head = 2 * batch * spec.vocab_size * spec.hidden_size / self.layout.tensor
+        return self._step(batch, attention + scoring + self._time(0, head))
+
+    def prefill(self, tokens: int, prompt: int) -> Step:
+        """A chunk of `tokens` tokens, from prompts of length `prompt`."""
+        keys = prompt / 2
+        if indexer := self.spec.indexer:
+            seen = min(prompt, indexer.top_k)
+            keys = seen - seen**2 / (2 * prompt)
+        attention = self._time(0, tokens * keys * self._key_flops(absorbed=bool(indexer)))
+        scoring = self._time(0, tokens * prompt / 2 * self._index_flops / self.layout.tensor, fp8=True)
+        return self._step(tokens, attention + scoring)
+
+    def collective_bytes(self) -> float:
+        """That one rank sends for each token of its group."""
+        return sum(sent for _, _, sent in self._collectives())
+
+    def _step(self, tokens: int, attention: float) -> Step:
+        spec, layout, experts = self.spec, self.layout, self.spec.experts
+        fp8 = spec.quantisation is not None and spec.quantisation.method == "fp8"
+        seconds, routed_bytes = attention + spec.layers * LAYER_SECONDS, 0.0
+        if experts:
+            one = 3 * spec.hidden_size * experts.width * self._expert_layers / layout.ranks
+            routed_bytes = one * experts.count * (1 if fp8 else 0.53 if spec.quantisation else 2)
+            touched = 1 - (1 - experts.active / experts.count) ** (tokens * layout.data)
+            seconds += self._time(
+                routed_bytes * touched, 2 * one * experts.active * tokens * layout.data, fp8
+            )
+        embedding = 0 if spec.tied_embeddings else 2 * spec.vocab_size * spec.hidden_size / layout.tensor
+        seconds += self._time(
+            self.memory.weights - routed_bytes - embedding, 2 * self._dense_parameters * tokens, fp8
+        )
+        crossing = 0.0
+        for size, count, sent in self._collectives():
+            link = "network" if size > layout.gpus_per_host else "nvlink"
+            speed = min(layout.card.nvlink, layout.network) if link == "network" else layout.card.nvlink
+            seconds += count * COLLECTIVE_SECONDS[link] + tokens * sent / (speed * LINK_EFFICIENCY)
+            crossing += tokens * sent * (link == "network")  # a ring leaves each host once
+        return Step(seconds, crossing)
+
+    def _time(self, read: float, flops: float, fp8: bool = False) -> float:
+        card = self.layout.card
+        arithmetic = (card.fp8 if fp8 else card.bf16) * ARITHMETIC_EFFICIENCY
+        return max(read / (card.read * READ_EFFICIENCY), flops / arithmetic)
+
+    def _collectives(self) -> list[tuple[int, int, float]]:
+        """(ranks, calls a step, bytes that a rank sends for each token), as rings."""
+        tensor, data, ranks = self.layout.tensor, self.layout.data, self.layout.ranks
+        state = ACTIVATION_BYTES * self.spec.hidden_size
+        pooled = self._expert_layers if data > 1 else 0
+        sums = 1 + 2 * self.spec.layers - pooled
+        in_group = (tensor, sums + pooled, (2 * sums + pooled) * state * (tensor - 1) / tensor)
+        in_world = (ranks, 2 * pooled, 2 * pooled * data * state * (ranks - 1) / ranks)
+        return [kind for kind in (in_group, in_world) if kind[0] > 1]
+
+    def _key_flops(self, absorbed: bool) -> float:
+        """For one query and one key, in all layers."""
+        spec, attention = self.spec, self.spec.attention
+        width = 2 * spec.rope.width
+        if isinstance(attention, LatentSpec):
+            width = spec.rope.width + (2 * attention.latent if absorbed else attention.nope + attention.value)
+        return 2 * spec.layers * width * spec.heads / self.layout.tensor
+
+    @cached_property
+    def _dense_parameters(self) -> float:
+        """Those that every token meets. The small projections into the latents are whole on each rank."""
+        spec, attention, hidden, rope = (
+            self.spec,
+            self.spec.attention,
+            self.spec.hidden_size,
+            self.spec.rope.width,
+        )
+        if isinstance(attention, LatentSpec):
+            whole = spec.layers * hidden * (attention.query_rank + attention.latent + rope)
+            head = (attention.query_rank or hidden) * (attention.nope + rope)
+            head += attention.latent * (attention.nope + attention.value) + attention.value * hidden
+            cut = spec.layers * spec.heads * head
+            if indexer := spec.indexer:
+                whole += self._index_layers * indexer.width * (attention.query_rank * indexer.heads + hidden)
+        else:
+            whole, cut = 0, spec.layers * 2 * hidden * rope * (spec.heads + attention.kv_heads)
+        cut += 3 * hidden * spec.mlp_width * (spec.layers - self._expert_layers)
+        if spec.experts:
+            cut += 3 * hidden * spec.experts.width * spec.experts.shared * self._expert_layers
+        return whole + cut / self.layout.tensor
+
+    @property
+    def _expert_layers(self) -> int:
+        return self.spec.layers - len(self.spec.experts.dense_layers) if self.spec.experts else 0
+
+    @property
+    def _index_layers(self) -> int:
+        return self.spec.layers - len(self.spec.indexer.shared_layers) if self.spec.indexer else 0
+
+    @property
+    def _index_flops(self) -> int:
+        indexer = self.spec.indexer
+        return 2 * self._index_layers * indexer.heads * indexer.width if indexer else 0

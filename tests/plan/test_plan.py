@@ -1,0 +1,114 @@
+import json
+import stat
+from pathlib import Path
+
+import pytest
+import yaml
+
+from latentserve.cli.main import main
+from latentserve.errors import ConfigError
+from latentserve.model_spec import read_spec
+from latentserve.plan import compose
+from latentserve.plan.cards import CARDS
+from latentserve.plan.costs import Costs, Layout
+from latentserve.plan.memory import rank_memory
+from latentserve.settings import WorkerSettings
+from tests.cli.conftest import SHAPES
+from tests.deploy.containers import DEPLOY, compose_config
+
+LITE, V32 = SHAPES / "deepseek-v2-lite", SHAPES / "deepseek-v3.2"
+
+
+@pytest.fixture
+def plan(capsys):
+    def plan(model, gpus, *words):
+        code = main(["plan", str(model), "--gpus", gpus, "--json", *map(str, words)])
+        out, err = capsys.readouterr()
+        return err if code else json.loads(out)
+
+    return plan
+
+
+def test_h100s_prefill_h20s_decode_and_the_example_fleet_is_that_plan(plan, tmp_path):
+    result = plan(V32, "h100:16,h20:16", "--write", tmp_path)
+    assert [(p["role"], p["card"], p["gpus"]) for p in result["pools"]] == [
+        ("prefill", "h100", 16),
+        ("decode", "h20", 16),
+    ]
+    assert result["handoff_bytes"] == 4096 * 61 * (656 + 132)
+    assert result["estimate"] and "h20 are published peaks" in " ".join(result["notes"])
+    written, example = (
+        {p.name: p.read_text() for p in f.glob("*.yaml")} for f in (tmp_path, DEPLOY / "fleet")
+    )
+    assert len(written) == 5 and written == example, "Run `make fleet-example`."
+    assert stat.S_IMODE((tmp_path / ".env").stat().st_mode) == 0o600
+
+
+def test_longer_answers_move_cards_from_prefill_to_decode(plan):
+    def decoding(output_len):
+        pools = plan(LITE, "h100:8", "--output-len", output_len)["pools"]
+        assert sum(p["gpus"] * p["deployments"] for p in pools) <= 8
+        return sum(p["gpus"] * p["deployments"] for p in pools if p["role"] == "decode")
+
+    assert decoding(16) < 4 < decoding(4096)
+
+
+def test_a_tighter_token_gap_shrinks_the_batch(plan):
+    loose, tight = (plan(LITE, "h100:2", "--token-gap-slo", ms)["pools"][1] for ms in (100, 10))
+    assert tight["batch"] < loose["batch"] and tight["step_ms"] <= 10
+
+
+def test_room_for_one_copy_gives_one_deployment_in_both_roles(plan):
+    result = plan(LITE, "h100:1")
+    assert [pool["role"] for pool in result["pools"]] == ["both"] and result["handoff_bytes"] == 0
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ((V32, "h100:8"), "Use h100:16"),
+        ((LITE, "h1000:8"), "CARD one of h100"),
+        ((LITE, "h100:0"), "cannot read 'h100:0'"),
+        ((LITE, "h100:9999"), "at most 512"),
+        ((LITE, "h100:2", "--input-len", 10**6), "must be within --max-model-len"),
+    ],
+)
+def test_an_impossible_plan_says_why(plan, words, message):
+    assert message in plan(*words)
+
+
+def test_tensor_parallel_traffic_is_two_ring_sums_a_layer():
+    spec = read_spec(LITE)
+    memory = rank_memory(LITE, spec, WorkerSettings(model="", tensor_parallel_size=4))
+    inside, across = (Costs(spec, Layout(CARDS["h100"], 4, 1, gpus, 50e9), memory) for gpus in (4, 2))
+    per_token = (1 + 2 * 27) * 2 * (3 / 4) * 2048 * 2
+    assert inside.collective_bytes() == per_token
+    assert (inside.decode(8, 1000).network_bytes, across.decode(8, 1000).network_bytes) == (0, 8 * per_token)
+    assert across.decode(8, 1000).seconds > inside.decode(8, 1000).seconds
+
+
+def test_deployments_on_one_host_share_no_gpu_and_no_port():
+    sizes = [("decode", 1, 1), ("prefill", 2, 1), ("decode", 1, 4), ("decode", 1, 1), ("decode", 16, 1)]
+    parts = compose.pack([compose.Deployment(role, "h20", t, d, True, 8, 512) for role, t, d in sizes], 8)
+    files = compose.render(parts, "org/model", {"max_model_len": 64})
+    services = yaml.safe_load(files["h20-2.yaml"])["services"].values()
+    gpus = [
+        gpu for s in services for gpu in s["deploy"]["resources"]["reservations"]["devices"][0]["device_ids"]
+    ]
+    assert sorted(gpus) == list("01234567")
+    ports = [port for part in parts if part.host == "h20-2" for port in part.metrics_ports]
+    assert len(set(ports)) == len(ports) == 7
+    # The second host of a tensor-parallel group has nothing that listens.
+    assert "healthcheck" not in yaml.safe_load(files["h20-1.yaml"])["services"]["decode"]
+
+
+def test_a_folders_name_reaches_the_container_as_text(tmp_path):
+    (folder := tmp_path / 'my $HOME #model: "x"').mkdir()
+    parts = compose.pack([compose.Deployment("decode", "h20", 1, 1, False, 8, 512)], 8)
+    compose.write(files := compose.render(parts, str(folder), {"max_model_len": 64}), tmp_path)
+    with pytest.raises(ConfigError, match="from before"):
+        compose.write(files, tmp_path)
+    service = compose_config(tmp_path / "h20-0.yaml", {"H20_0": "host", "INTERFACE": "eth0"})["services"][
+        "decode"
+    ]
+    assert Path(service["environment"]["LATENTSERVE_MODEL"]) == Path("/models", folder.name)
