@@ -136,10 +136,11 @@ class Attempt:
 
 def _job(request: Request) -> pb.Job:
     sampling = {field.name: getattr(request.sampling, field.name) for field in fields(request.sampling)}
+    sampling["logit_bias"] = dict(request.sampling.logit_bias)
     return pb.Job(
         request_id=request.id,
         prompt=request.prompt,
         output=request.output,
-        sampling=pb.Sampling(**sampling | {"logit_bias": dict(request.sampling.logit_bias)}),
+        sampling=pb.Sampling(**sampling),
         chain_root=request.chain_root,
     )

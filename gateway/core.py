@@ -21,14 +21,14 @@ from latentserve.request import FinishReason
 log = logging.getLogger(__name__)
 
 STOPPING = "This gateway is stopping. Send the request to another."
-LARGE_REQUEST_BYTES = 64 << 10
+LARGE_MESSAGE_BYTES = 64 << 10
 
 T = TypeVar("T")
 
 
-async def translate(size: int, read: Callable[[], T]) -> T:
-    """Read a request of `size` bytes. A large one goes to a thread, so that streams and heartbeats go on."""
-    return await asyncio.to_thread(read) if size > LARGE_REQUEST_BYTES else read()
+async def translate(size: int, work: Callable[[], T]) -> T:
+    """Read or write a message of `size` bytes. A large one goes to a thread, so that streams go on."""
+    return await asyncio.to_thread(work) if size > LARGE_MESSAGE_BYTES else work()
 
 
 class Gateway:

@@ -8,7 +8,8 @@ from latentserve.client import plain
 from latentserve.gateway.core import Gateway
 from latentserve.gateway.failures import NotFound, check_api_key, explain
 from latentserve.gateway.limits import MAX_REQUEST_BYTES
-from latentserve.gateway.openai.routes import OpenAIRoutes, error_body
+from latentserve.gateway.openai.reply import error_body
+from latentserve.gateway.openai.routes import OpenAIRoutes
 from latentserve.gateway.status import status
 
 Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]

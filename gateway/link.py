@@ -97,9 +97,10 @@ class Link:
         """One connection. Returns why it ended."""
         self._silent_beats = 0
         call = self._stub.Attach(metadata=self._metadata)
-        tasks = [asyncio.create_task(job) for job in (self._read(call), self._watch(), self._write(call))]
+        enders = [asyncio.create_task(self._read(call)), asyncio.create_task(self._watch())]
+        writer = asyncio.create_task(self._write(call))
         try:
-            done, _ = await asyncio.wait(tasks[:2], return_when=asyncio.FIRST_COMPLETED)
+            done, _ = await asyncio.wait(enders, return_when=asyncio.FIRST_COMPLETED)
             return done.pop().result()
         except grpc.aio.AioRpcError as error:
             return f"{error.code().name}: {error.details()}"
@@ -110,7 +111,7 @@ class Link:
             return "it sent a message that could not be handled"
         finally:
             call.cancel()
-            for task in tasks:
+            for task in (*enders, writer):
                 task.cancel()
 
     async def _watch(self) -> str:

@@ -52,7 +52,7 @@ def completion(body: Fields, request_id: str) -> Ask:
     echo, top = body.take("echo", bool, default=False), body.take("logprobs", int)
     max_tokens = body.take("max_tokens", int, default=DEFAULT_COMPLETION_TOKENS)
     echo_only = echo and max_tokens == 0
-    shared = _sampling(body) | {
+    shared: dict[str, Any] = _sampling(body) | {
         "request_id": request_id,
         "max_tokens": 1 if echo_only else max_tokens,
         "top_logprobs": top or 0,

@@ -118,6 +118,9 @@ class CompletionChoice:
         return {self._spelling.name(entry): max(IMPOSSIBLE, logprob) for entry, logprob in entries}
 
 
+Choice = ChatChoice | CompletionChoice
+
+
 def total(deltas: Sequence[Delta]) -> Delta:
     return Delta(
         tokens=[token for delta in deltas for token in delta.tokens],

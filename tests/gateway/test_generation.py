@@ -207,6 +207,8 @@ async def test_known_workers_stay_in_use_while_redis_is_away(rig, outage):
     await rig.status(lambda status: any("Redis" in note for note in status["notes"]))
     assert (await rig.client.generate(**ASK)).route.transport
     rig.redis.kill()
+    with pytest.raises(CallFailed, match="UNAVAILABLE: Redis"):
+        await rig.client.status("r1")
     rig.redis.start()
     status = await rig.status(lambda status: not status["notes"])
     assert [worker["state"] for worker in status["workers"]] == ["ready"] * 3
