@@ -59,7 +59,8 @@ class Sender:
         self._closed = False
         self._acceptor = threading.Thread(target=self._accept, name="pages-accept", daemon=True)
         self._acceptor.start()
-        threading.Thread(target=self._confirm, name="pages-confirm", daemon=True).start()
+        self._confirmer = threading.Thread(target=self._confirm, name="pages-confirm", daemon=True)
+        self._confirmer.start()
 
     def offer(self, attempt: int, pages: Sequence[int], address: str) -> Offer:
         """Offer `pages`, in order, until the offer is withdrawn. `address` is how peers reach `port`."""
@@ -88,6 +89,7 @@ class Sender:
             bell.stop()
         for thread in links:
             thread.join()
+        self._confirmer.join(SILENCE_SECONDS)  # the engine's stream may be hung
         if self._export:
             self._export.close()
 

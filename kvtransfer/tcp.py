@@ -9,7 +9,8 @@ from latentserve.kvtransfer.channel import KEEP_ALIVE_SECONDS, Channel
 from latentserve.kvtransfer.copier import BLOCK_BYTES, Planes
 from latentserve.kvtransfer.frames import Block
 
-TCP_BLOCK_BYTES = 4 << 20  # about what sockets buffer, so that both ends work at once
+TCP_BLOCK_BYTES = 8 << 20
+"""Larger blocks leave one end idle. Smaller ones each wait their turn on a GPU that is shared."""
 
 
 class TcpOutlet:

@@ -1,6 +1,8 @@
 """A real Redis on a free loopback port, which a test can pause, kill, restart and empty."""
 
+import contextlib
 import os
+import secrets
 import shutil
 import signal
 import socket
@@ -13,9 +15,19 @@ import redis
 
 
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    """From below the ports that connections are given, so that it stays free while a server restarts."""
+    while True:
+        with contextlib.suppress(OSError), socket.socket() as probe:
+            probe.bind(("127.0.0.1", 12_000 + secrets.randbelow(17_000)))
+            return probe.getsockname()[1]
+
+
+@contextlib.contextmanager
+def closed_port():
+    """A port that refuses connections, and that nobody else can take."""
+    with socket.socket() as holder:
+        holder.bind(("127.0.0.1", 0))
+        yield holder.getsockname()[1]
 
 
 class RedisServer:

@@ -20,7 +20,7 @@ class Proxy:
         self.address = f"127.0.0.1:{self.port}"
         self._lock = threading.Lock()
         self._armed = None
-        self._swallowing = False
+        self._swallowing = self._holding_all = False
         self._flowing = threading.Event()
         self._flowing.set()
         self._sockets = set()
@@ -44,8 +44,14 @@ class Proxy:
         """Accept connections and bytes, both ways, and deliver nothing."""
         self._swallowing = True
 
-    def heal(self):
-        self._armed = None
+    def hold(self):
+        """Delay all that the target sends, on every connection, until `heal`."""
+        self._holding_all = True
+        self._flowing.clear()
+
+    def heal(self, then=None):
+        """Let everything pass again, but for one more fault `then`, given as to `arm`."""
+        self._armed, self._holding_all = then and list(then), False
         if self._swallowing:  # a network that comes back does not resume a stream with a gap in it
             self._swallowing = False
             self.reset()
@@ -59,10 +65,6 @@ class Proxy:
                 end.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
                 end.shutdown(socket.SHUT_RDWR)
         return len(ends) // 2
-
-    @property
-    def connections(self):
-        return len(self._sockets) // 2
 
     def _accept(self):
         with contextlib.suppress(OSError):
@@ -108,9 +110,9 @@ class Proxy:
         rest = data[at:]
         if fault == "cut":
             raise ConnectionResetError
-        if fault == "hold":
+        if fault == "hold" or self._holding_all:
             self._flowing.wait()
-        elif fault == "flip":
+        if fault == "flip":
             rest = bytes([rest[0] ^ 0x10]) + rest[1:]
         elif fault == "drop":
             rest = rest[100:]

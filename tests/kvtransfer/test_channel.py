@@ -15,7 +15,7 @@ from latentserve.settings import ServiceSettings
 from tests.certificates import make_certificates
 from tests.faults.proxy import DAMAGES, Proxy
 from tests.kvtransfer.pools import IDENTITY, PAGE_BYTES, Pair, withdrawn
-from tests.redis_server import free_port
+from tests.redis_server import closed_port
 
 
 def failure(pair, attempt=1, pages=(1, 2), seconds=15):
@@ -112,7 +112,7 @@ def test_a_closed_port_a_bad_ticket_and_a_replaced_worker_are_named():
             pair.sender = successor.sender
             pair.hand_off(3, [2])
             assert "another worker" in str(successor.receiver.fetch(9, ticket, [1]).result.exception(15))
-            pair.address = f"127.0.0.1:{free_port()}"
+            pair.address = f"127.0.0.1:{pair.enter_context(closed_port())}"
             assert f"{pair.address} failed" in failure(pair)
 
 

@@ -13,7 +13,7 @@ from latentserve.kvtransfer.directory import Directory
 from latentserve.kvtransfer.ledger import WRITE_SCRIPT, Ledger
 from latentserve.kvtransfer.records import Holding, WorkerRecord
 from tests.certificates import make_certificates
-from tests.redis_server import RedisServer, free_port
+from tests.redis_server import RedisServer, closed_port
 
 NAMES = [number.to_bytes(32, "little") for number in range(700)]
 
@@ -26,6 +26,12 @@ def record(worker_id):
 def server():
     with RedisServer() as server:
         yield server
+
+
+@pytest.fixture
+def nowhere():
+    with closed_port() as port:
+        yield port
 
 
 @pytest.fixture
@@ -139,8 +145,8 @@ async def test_everything_is_restated_after_an_outage(server, directory, fault):
         assert await directory.holdings("old") == []
 
 
-async def test_an_outage_grows_no_backlog():
-    ledger = Ledger(f"redis://127.0.0.1:{free_port()}", record("a"))
+async def test_an_outage_grows_no_backlog(nowhere):
+    ledger = Ledger(f"redis://127.0.0.1:{nowhere}", record("a"))
     for attempt in range(3000):
         ledger.hold(attempt, str(attempt), "running", [1])
         ledger.cached([attempt.to_bytes(32)])
@@ -172,13 +178,13 @@ def test_a_repeated_late_or_early_write_changes_nothing(server):
     assert write(5, "", "hold", "x", "5") == {}
 
 
-async def test_a_password_is_used_and_never_shown():
+async def test_a_password_is_used_and_never_shown(nowhere):
     with RedisServer(password="s3cret/@#") as server:
         await follow_a_hand_off(server.url)
         for url, cause in [
             (f"redis://:s3cret@127.0.0.1:{server.port}", "password"),
             (f"redis://127.0.0.1:{server.port}", "password"),
-            (f"redis://:s3cret@127.0.0.1:{free_port()}", "Start Redis"),
+            (f"redis://:s3cret@127.0.0.1:{nowhere}", "Start Redis"),
             (f"redis://:s3cret/@127.0.0.1:{server.port}", "percent-encode"),
             (f"redis://127.0.0.1:{server.port}?pasword=s3cret", "not a valid Redis URL"),
             (f"s3cret@127.0.0.1:{server.port}", "redis://"),

@@ -1,0 +1,130 @@
+"""What a test can do to a worker from inside its process."""
+
+import ctypes
+import hashlib
+import os
+import time
+
+from latentserve.engine import pool
+from latentserve.engine.runner import Runner
+from latentserve.engine.scheduler import Scheduler
+from latentserve.kvtransfer.offer import Offer
+from latentserve.kvtransfer.receiver import Receiver
+from latentserve.kvtransfer.sender import Sender
+from latentserve.worker import engine_thread
+
+POISON_SEED = 666
+"""A request with this seed kills every worker that computes it."""
+
+FREELY = -1
+
+
+class Controls(ctypes.Structure):
+    """In memory shared with the test."""
+
+    _fields_ = (
+        ("steps", ctypes.c_int),  # the engine stops before a step when this has counted down to 0
+        ("held", ctypes.c_bool),  # whether it is stopped there now
+        ("compiling", ctypes.c_bool),  # it stops in a function named as a compiler's are
+        ("loading", ctypes.c_bool),  # the model's load waits while this is set
+        ("layer_seconds", ctypes.c_double),  # added to each layer of a prefill
+        ("step_seconds", ctypes.c_double),
+    )
+
+    def free(self):
+        self.steps, self.compiling, self.loading = FREELY, False, False
+        self.layer_seconds = self.step_seconds = 0
+
+
+def wrap(owner, name):
+    """Replaces `owner.name` by the decorated function, which gets the original first."""
+
+    def replace(function):
+        original = getattr(owner, name)
+        setattr(owner, name, lambda *arguments, **keywords: function(original, *arguments, **keywords))
+
+    return replace
+
+
+def install(controls, page_log, clock_skew=0):
+    controls.held = False
+    _control_steps(controls)
+    _log_page_digests(page_log)
+    for clock in ("time", "monotonic") if clock_skew else ():
+        wrap(time, clock)(lambda real: real() + clock_skew)
+
+    @wrap(pool, "allocate")
+    def allocate_poisoned(allocate, *arguments):
+        return [plane.fill_(0xFF) for plane in allocate(*arguments)]  # NaN in every type
+
+    @wrap(engine_thread, "build")
+    def build_late(build, *arguments, **keywords):
+        while controls.loading:
+            time.sleep(0.02)
+        return build(*arguments, **keywords)
+
+
+def _control_steps(controls):
+    def wait():
+        while controls.steps == 0:
+            controls.held = True
+            time.sleep(0.01)
+        controls.held = False
+
+    def compile_kernel():
+        wait()
+
+    @wrap(Runner, "launch")
+    def launch(launch, runner, batch, written):
+        def written_slowly(*arguments):
+            time.sleep(controls.layer_seconds)
+            written(*arguments)
+
+        if any(seating.sampling.seed == POISON_SEED for seating in batch.seatings):
+            os._exit(1)
+        if batch.decodes or batch.chunks:
+            compile_kernel() if controls.compiling else wait()
+            if controls.steps > 0:
+                controls.steps -= 1
+            time.sleep(controls.step_seconds)
+        return launch(runner, batch, written_slowly)
+
+
+def _log_page_digests(path):
+    """A line with a SHA-256 of the pages when a prefill ends, and when an engine takes over fetched pages."""
+    planes, pages_of = [], {}
+
+    def log(kind, attempt):
+        pages = pages_of.pop(attempt)
+        digest = hashlib.sha256(b"".join(plane[pages].numpy().tobytes() for plane in planes))
+        with open(path, "a") as file:
+            file.write(f"{kind} {attempt} {digest.hexdigest()}\n")
+
+    def init(init, side, given, **options):
+        planes[:] = given
+        init(side, given, **options)
+
+    wrap(Sender, "__init__")(init)
+    wrap(Receiver, "__init__")(init)
+
+    @wrap(Sender, "offer")
+    def offer(offer, sender, attempt, pages, address):
+        pages_of[attempt] = list(pages)
+        return offer(sender, attempt, pages, address)
+
+    @wrap(Offer, "publish")
+    def publish(publish, offer, page_count, plane_count, event):
+        pages = pages_of.get(offer.attempt)
+        if pages is not None and page_count >= len(pages) and plane_count == len(planes):
+            log("written", offer.attempt)
+        publish(offer, page_count, plane_count, event)
+
+    @wrap(Receiver, "fetch")
+    def fetch(fetch, receiver, attempt, ticket, pages):
+        pages_of[attempt] = list(pages)
+        return fetch(receiver, attempt, ticket, pages)
+
+    @wrap(Scheduler, "start")
+    def start(start, scheduler, attempt, token):
+        log("committed", attempt)
+        start(scheduler, attempt, token)

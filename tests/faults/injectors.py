@@ -1,0 +1,105 @@
+"""The faults of a chaos run. Each function strikes, waits, mends, and returns whether it hit anything."""
+
+import time
+from functools import partial
+
+from latentserve.client import CallFailed
+from tests.faults.proxy import DAMAGES
+from tests.fleet import wait_until
+
+OUTAGES = (0.5, 2.0, 6.5)  # seconds; the last outlasts a lease
+
+
+def _restart(rig, service):
+    def is_back():
+        if not service.alive():  # also when it found Redis away, and ended again
+            service.start()
+        try:
+            status = rig.status(service if service.role == "gateway" else None)
+        except CallFailed:
+            return False
+        ready = {worker["pid"] for worker in status["workers"] if worker["state"] == "ready"}
+        return ready if service.role == "gateway" else service.pid in ready
+
+    wait_until(is_back, what=f"the {service.role} to come back")
+
+
+def _end(how, pool, rig, random):
+    service = random.choice(getattr(rig, pool))
+    service.era += 1
+    getattr(service, how)()
+    service.wait()
+    time.sleep(random.random())
+    _restart(rig, service)
+    service.era += 1
+    return True
+
+
+def _freeze(pool, rig, random):
+    service = random.choice(getattr(rig, pool))
+    service.pause()
+    time.sleep(random.choice(OUTAGES))
+    service.resume()
+    _restart(rig, service)
+    return True
+
+
+def _stick(rig, random):
+    worker = random.choice(rig.workers)
+    worker.controls.steps = 0
+    time.sleep(10)
+    held, worker.controls.steps = worker.controls.held, -1
+    _restart(rig, worker)
+    return held
+
+
+def _break_link(how, rig, random):
+    worker = random.choice(rig.workers)
+    if how == "swallow":
+        worker.link.swallow()
+        time.sleep(random.choice(OUTAGES))
+    cut = worker.link.reset()
+    worker.link.heal()
+    time.sleep(0.5)
+    _restart(rig, worker)
+    return cut > 0
+
+
+def _damage_pages(fault, rig, random):
+    proxy, after, outage = (
+        random.choice(rig.prefill).pages,
+        random.randrange(1000, 200_000),
+        random.choice(OUTAGES),
+    )
+    before, deadline = proxy.fired, time.monotonic() + 5
+    proxy.arm(fault, after)
+    wait_until(lambda: proxy.fired > before or time.monotonic() > deadline)
+    time.sleep(0.5 if fault in DAMAGES else outage)
+    proxy.heal()
+    return proxy.fired > before
+
+
+def _hurt_redis(how, rig, random):
+    getattr(rig.redis, how)()
+    time.sleep(0.5 if how == "flush" else random.choice(OUTAGES))
+    rig.redis.start() if how == "kill" else rig.redis.resume()
+    return True
+
+
+_ENDINGS = {"killed": "kill", "drained": "terminate"}
+_ROLES = ("prefill", "decode")
+
+# The two lanes run at once. Within a lane faults follow one another, so a healthy path always exists.
+WORKER_LANE = {
+    **{f"{role} {name}": partial(_end, how, role) for role in _ROLES for name, how in _ENDINGS.items()},
+    **{f"{role} frozen": partial(_freeze, role) for role in _ROLES},
+    "engine stuck": _stick,
+    "gateway link reset": partial(_break_link, "reset"),
+    "gateway link swallowed": partial(_break_link, "swallow"),
+}
+OTHER_LANE = {
+    **{f"pages: {fault}": partial(_damage_pages, fault) for fault in (*DAMAGES, "hold", "swallow")},
+    **{f"redis: {how}": partial(_hurt_redis, how) for how in ("pause", "kill", "flush")},
+    **{f"gateway {name}": partial(_end, how, "gateways") for name, how in _ENDINGS.items()},
+    "gateway frozen": partial(_freeze, "gateways"),
+}
