@@ -3,6 +3,7 @@
 import asyncio
 import sys
 import threading
+import time
 import traceback
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -49,13 +50,17 @@ class EngineThread:
         self.built, self.ended = asyncio.wrap_future(self._built), asyncio.wrap_future(self._ended)
         self.stopping = threading.Event()  # this or another rank has been told to stop
         self.stepping = False  # loading is over
+        self._compiled_at = time.monotonic()
         # A daemon, so that a hung device cannot keep the process alive.
         self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
         self._thread.start()
 
     def stuck(self) -> bool:
         stalled = self.engine.stalled_seconds()
-        return stalled > STUCK_SECONDS and (stalled > COMPILE_SECONDS or not self._compiling())
+        if 1 < stalled < COMPILE_SECONDS and self._compiling():
+            self._compiled_at = time.monotonic()
+        # The step that needed the compile still has to run after it.
+        return min(stalled, time.monotonic() - self._compiled_at) > STUCK_SECONDS
 
     def whereabouts(self) -> str:
         return " > ".join(f"{frame.name}:{frame.lineno}" for frame in self._stack()[-6:])
