@@ -68,7 +68,8 @@ class Readback:
         for drawn in self.scores:
             drawn.add_to(outcome.scores)
         for seat, matcher in self.matchers.items():
-            if not matcher.consume_token(outcome.tokens[seat][0].id):
+            matcher.consume_token(outcome.tokens[seat][0].id)
+            if matcher.is_error():  # it then allows only the end token, which would pass for a stop
                 reason = matcher.get_error().partition("\n")[0]  # later lines quote the user's text
                 outcome.errors[seat] = f"The output's grammar cannot go on: {reason}"
         return outcome

@@ -19,6 +19,7 @@ from latentserve.errors import ConfigError
 from latentserve.models.ranks import Ranks
 from latentserve.request import Request, Sampling
 from latentserve.settings import WorkerSettings
+from tests.gateway.fakes import make_folder
 from tests.tiny_models import Oracle, make_tiny, random_prompt
 
 SEATS = 13
@@ -151,3 +152,15 @@ def test_a_graph_captures_nccl_collectives(tmp_path, monkeypatch):
         del ranked
     finally:
         dist.destroy_process_group()
+
+
+def test_a_grammar_that_breaks_is_an_error_and_not_an_early_stop(tmp_path):
+    folder = make_folder(tmp_path)
+    runner = runner_for(folder, load_format="dummy")
+    seatings = [
+        Seating(seat, [5], 1, [seat], Sampling(9, grammar=grammar))
+        for seat, grammar in enumerate(['start: "abc"', "start: undefined"])
+    ]
+    batch = Batch(seatings=seatings, chunks=[Chunk(seat, 0, 1, 0, True, False) for seat in range(2)])
+    outcome = runner.launch(batch, lambda planes, event: None).collect(lambda: None)
+    assert list(outcome.errors) == [1]
