@@ -14,7 +14,7 @@ QUESTION = "What is the capital of France, and what is it known for?"
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     serve.add_arguments(parser)
     parser.add_argument("--prompt", default=QUESTION, help="The question to ask.")
-    parser.set_defaults(port="0", grpc_port="0")
+    parser.set_defaults(port="0", grpc_port="0", drain_timeout="0")
 
 
 def run(args: argparse.Namespace) -> int:

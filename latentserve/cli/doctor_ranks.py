@@ -19,7 +19,7 @@ def check(device: str, ranks: int) -> bool:
         return _as_rank(device)
     sys.stdout.flush()
     commands = [
-        replace(processes.module_command(__name__, device, environment=os.environ | variables), reports=True)
+        replace(processes.module_command(__name__, device, environment=os.environ | variables), stdout=None)
         for variables in processes.rank_variables(ranks)
     ]
     return asyncio.run(_supervise(processes.Group("doctor", lambda: commands)))

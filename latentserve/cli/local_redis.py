@@ -5,6 +5,7 @@ import secrets
 import shutil
 import sys
 from dataclasses import dataclass, field
+from subprocess import DEVNULL
 
 from latentserve.cli.processes import LOOPBACK, Command, free_port, module_command
 
@@ -35,7 +36,7 @@ class LocalRedis:
             "logfile /dev/null",
         ]
         environment = os.environ | {"LC_ALL": "C"}
-        return [Command([self.program, "-"], environment, "\n".join(config).encode(), quiet=True)]
+        return [Command([self.program, "-"], environment, "\n".join(config).encode(), stdout=DEVNULL)]
 
 
 def _run_fakeredis(port: int) -> None:

@@ -15,6 +15,7 @@ from latentserve.cli import flags, tether
 from latentserve.settings import ServiceSettings, WorkerSettings
 
 LOOPBACK = "127.0.0.1"
+STDERR = 2
 # On top of --drain-timeout, before SIGKILL.
 EXIT_SECONDS = 10.0
 
@@ -24,8 +25,7 @@ class Command:
     argv: Sequence[str]
     environment: dict[str, str] = field(repr=False)
     stdin: bytes = field(default=b"", repr=False)
-    quiet: bool = False
-    reports: bool = False  # what it prints is the parent's own output, and no log
+    stdout: int | None = STDERR  # the parent's own stdout is for its results; None shares it
 
 
 class Group:
@@ -48,11 +48,7 @@ class Group:
                 *tethered(command.argv),
                 env=command.environment,
                 stdin=asyncio.subprocess.PIPE,
-                stdout=asyncio.subprocess.DEVNULL
-                if command.quiet
-                else None
-                if command.reports
-                else sys.stderr,
+                stdout=command.stdout,
                 start_new_session=True,
             )
             assert process.stdin

@@ -7,6 +7,7 @@ import http.client
 import json
 import logging
 import secrets
+import signal
 import ssl
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
@@ -70,6 +71,7 @@ def run(args: argparse.Namespace) -> int:
 
 def prepare(args: argparse.Namespace) -> Fleet:
     """Checks what can be checked without a child, the quickest first, and downloads the model once."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # as an exception, Ctrl-C would wait for the download
     sizes, gateway = flags.read(PoolSizes, args), flags.read(GatewaySettings, args)
     worker = flags.read(WorkerSettings, args, skip=_CHOSEN_HERE)
     logs.configure("serve", gateway.log_level)

@@ -6,9 +6,11 @@ import subprocess
 import psutil
 import pytest
 
+from latentserve.cli.processes import tethered
 from latentserve.client import Client
+from tests.certificates import make_certificates
 from tests.cli.serving import FREE_PORTS, LATENTSERVE, Serve, running
-from tests.fleet import wait_until
+from tests.fleet import Fleet, wait_until
 
 DUMMY = ["--load-format", "dummy", *FREE_PORTS]
 
@@ -53,6 +55,39 @@ def test_without_redis_one_worker_serves_and_sigkill_leaves_nothing(shape, tmp_p
         assert len(children) == 3
         serve.process.kill()
         wait_until(lambda: not running(children), what="the children to end")
+
+
+@pytest.mark.slow
+def test_with_tls_serve_starts_and_sigterm_lets_a_stream_finish(shape, tmp_path):
+    ca, certificate, key = make_certificates(tmp_path).values()
+    tls = ["--ssl-certfile", certificate, "--ssl-keyfile", key, "--drain-timeout", 200]
+    with (
+        Serve(tmp_path, shape, *DUMMY, *tls) as serve,
+        Client(serve.wait_ready().target, ca_file=ca) as client,
+    ):
+        assert serve.url.startswith("https://")
+        stream = client.stream(token_ids=[5], max_tokens=300, ignore_eos=True)
+        first = next(stream)
+        serve.process.terminate()
+        assert sum(len(delta.token_ids) for delta in [first, *stream]) == 300
+        assert serve.process.wait(120) == 0
+
+
+@pytest.mark.slow
+def test_a_lone_worker_starts_its_own_ranks_and_ends_when_one_dies(shape):
+    with Fleet(shape, prefill=0, decode=0) as fleet:
+        words = ["decode", shape, "--load-format", "dummy", "-tp", "2", "--device", "cpu"]
+        words += ["--redis", fleet.settings["redis"], "--cluster-secret", fleet.settings["cluster_secret"]]
+        with subprocess.Popen(tethered([*LATENTSERVE, *words])) as launcher:
+            try:
+                wait_until(lambda: fleet.status()["serving"])
+                assert len(fleet.client.generate(token_ids=[5], max_tokens=3, ignore_eos=True).token_ids) == 3
+                ranks = psutil.Process(launcher.pid).children()
+                assert len(ranks) == 2
+                ranks[1].kill()
+                assert launcher.wait(60) != 0 and running(ranks) == []
+            finally:
+                launcher.kill()
 
 
 def test_sigterm_while_loading_leaves_nothing(shape, tmp_path):
