@@ -8,15 +8,18 @@ from latentserve.kernels.target import Target
 from latentserve.kernels.twins.rows import unpack
 from latentserve.page_hash import PAGE_SIZE
 
-ROWS_AT_ONCE = 1 << 15
-"""Bounds the memory that gathered rows take."""
+VALUES_AT_ONCE = 1 << 18
+"""Keeps the gathered rows within a CPU's cache, where a sequence is short enough."""
+
+Plan = list[tuple[slice, list[int]]]
+"""Runs of sequences that are attended together, and their lengths."""
 
 
 def plan_decode(
     target: Target, layout: RowLayout, dtype: torch.dtype, heads: int, queries: int, lengths: Tensor
-) -> int:
-    """The twin needs only the longest length."""
-    return int(lengths.max()) if len(lengths) else 0
+) -> Plan:
+    ends = lengths.tolist()
+    return [(part, ends[part]) for part in _runs(layout, len(ends), max(ends, default=0))]
 
 
 def dense_decode(
@@ -26,19 +29,27 @@ def dense_decode(
     layout: RowLayout,
     page_table: Tensor,
     lengths: Tensor,
-    plan: int,
+    plan: Plan,
     scale: float,
     causal: bool,
     skip: int,
     empty: float,
 ) -> tuple[Tensor, Tensor]:
-    positions = torch.arange(plan, device=q.device)
-    slots = page_table[:, positions // PAGE_SIZE] * PAGE_SIZE + positions % PAGE_SIZE
-    slots = slots.where((positions >= skip) & (positions < lengths[:, None]), -1)
-    short = torch.arange(q.shape[1] - 1, -1, -1, device=q.device) * causal
-    return _attend(q, rows, layout, slots, positions < (lengths[:, None] - short)[..., None], scale, empty)[
-        :2
-    ]
+    states, queries = [], q.shape[1] if causal else 1
+    for part, ends in plan:
+        longest = max(skip + 1, *ends, 0)
+        pages, hidden = page_table[part, : -(-longest // PAGE_SIZE)], None
+        ragged = min(ends, default=0) < longest
+        if ragged:
+            pages = pages.clamp(0, len(rows) - 1)
+        packed = rows.index_select(0, pages.flatten()).view(
+            len(ends), pages.shape[1] * PAGE_SIZE, layout.row_bytes
+        )
+        if ragged or queries > 1:
+            seen = lengths[part, None] - torch.arange(queries - 1, -1, -1, device=q.device)
+            hidden = torch.arange(skip, longest, device=q.device) >= seen[..., None]
+        states.append(_attend(q[part], packed[:, skip:longest], layout, hidden, scale, empty))
+    return _joined(states)[:2]
 
 
 def sparse_attention(
@@ -51,32 +62,48 @@ def sparse_attention(
     peaks: Tensor | None,
     empty: float,
 ) -> tuple[Tensor, Tensor]:
-    inside = slots < rows.numel() // layout.row_bytes
-    out, lse, top = _attend(q[:, None], rows, layout, slots.where(inside, -1), inside[:, None], scale, empty)
+    if not slots.shape[1]:
+        slots = slots.new_full((len(q), 1), -1)
+    rows, states = rows.view(-1, layout.row_bytes), []
+    holes = (slots < 0) | (slots >= len(rows))
+    for part in _runs(layout, *slots.shape):
+        picked = slots[part].masked_fill(holes[part], 0)
+        packed = rows.index_select(0, picked.flatten()).unflatten(0, picked.shape)
+        states.append(_attend(q[part, None], packed, layout, holes[part, None], scale, empty))
+    out, lse, top = _joined(states)
     if peaks is not None:
         peaks.copy_(top[:, 0])
     return out[:, 0], lse[:, 0]
 
 
+def _runs(layout: RowLayout, count: int, rows: int) -> list[slice]:
+    step = max(1, VALUES_AT_ONCE // max(1, rows * (layout.latent + layout.rope)))
+    return [slice(start, start + step) for start in range(0, max(1, count), step)]
+
+
+def _joined(states: list[tuple[Tensor, Tensor, Tensor]]) -> tuple[Tensor, Tensor, Tensor]:
+    out, lse, top = states[0] if len(states) == 1 else map(torch.cat, zip(*states, strict=True))
+    return out, lse, top
+
+
 def _attend(
-    q: Tensor, rows: Tensor, layout: RowLayout, slots: Tensor, visible: Tensor, scale: float, empty: float
+    q: Tensor, packed: Tensor, layout: RowLayout, hidden: Tensor | None, scale: float, empty: float
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """slots: [batch, n], negative for none. visible: bool [batch, queries, n]. Adds the top scores."""
-    out = q.new_empty(*q.shape[:3], layout.latent)
-    lse = q.new_empty(q.shape[:3], dtype=torch.float32)
-    top = torch.full_like(lse, -torch.inf)
-    step = max(1, ROWS_AT_ONCE // max(1, slots.shape[1]))
-    for start in range(0, len(q), step):
-        part = slice(start, start + step)
-        present = slots[part] >= 0
-        # Unused slots may hold anything, NaN included, so their bytes are cleared and not just masked.
-        packed = rows.view(-1, layout.row_bytes)[slots[part].clamp_min(0).long()] * present[..., None]
-        latent, rope = unpack(layout, packed)
-        scores = torch.einsum("bqhd,bnd->bqhn", q[part].float(), torch.cat([latent, rope], -1)) * scale
-        scores.masked_fill_(~(visible[part] & present[:, None])[:, :, None], -torch.inf)
-        lse[part] = scores.logsumexp(-1)
-        if slots.shape[1]:
-            top[part] = scores.amax(-1)
-        weights = (scores - lse[part].clamp_min(torch.finfo(torch.float32).min)[..., None]).exp()
-        out[part] = torch.einsum("bqhn,bnd->bqhd", weights, latent)
-    return out, lse.masked_fill_(lse == -torch.inf, empty), top
+    """The outputs, log-sum-exps and top scores, over a copy of the rows [batch, n, row_bytes].
+
+    hidden: bool [batch, queries or 1, n]. The last query sees every row that any other does.
+    """
+    if hidden is not None:  # unused slots may hold anything, NaN included, so masking scores is not enough
+        packed.mul_(~hidden[:, -1, :, None])
+    (latent, rope), shape = unpack(layout, packed), q.shape[:3]
+    q_latent, q_rope = q.float().flatten(1, 2).split_with_sizes([layout.latent, layout.rope], 2)
+    scores = q_latent.bmm(latent.mT).baddbmm_(q_rope, rope.mT, beta=scale, alpha=scale)
+    if hidden is not None:
+        scores.unflatten(1, shape[1:]).masked_fill_(hidden[:, :, None], -torch.inf)
+    weights, top = scores.softmax(-1), scores.amax(-1)
+    out, lse = weights.bmm(latent), top - weights.amax(-1).log_()
+    if hidden is not None:
+        blind = top == -torch.inf
+        out.masked_fill_(blind[..., None], 0)
+        lse.masked_fill_(blind, empty)
+    return out.view(*shape, layout.latent).to(q.dtype), lse.view(shape), top.view(shape)
