@@ -1,16 +1,21 @@
 """Finding a model's files, in a folder or on the Hugging Face hub."""
 
+import io
 import json
 import logging
 import re
+import time
 from pathlib import Path
 from typing import Any
+
+from tqdm import tqdm
 
 from latentserve.errors import ConfigError
 
 log = logging.getLogger(__name__)
 
 SMALL_FILES = ["*.json", "*.jinja", "*.model", "*.tiktoken", "merges.txt"]
+SECONDS_BETWEEN_REPORTS = 1.0
 HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 
@@ -30,12 +35,14 @@ def _download(name: str, weights: bool) -> Path:
     import httpx
     from huggingface_hub import errors, snapshot_download
 
-    log.info("Fetching the %s of %s, unless cached", "weights" if weights else "config and tokenizer", name)
     patterns = [*SMALL_FILES, "*.safetensors"] if weights else SMALL_FILES
+    others = ["*/*", "consolidated*"]  # the same weights in other formats
     try:
-        # Subfolders hold other formats of the same weights. Offline, this returns the cached copy.
+        # Offline, this returns the cached copy.
         return Path(
-            snapshot_download(name, allow_patterns=patterns, ignore_patterns=["*/*", "consolidated*"])
+            snapshot_download(
+                name, allow_patterns=patterns, ignore_patterns=others, tqdm_class=_progress(name)
+            )
         )
     except errors.GatedRepoError as error:
         raise ConfigError(f"{name} is gated. Accept its terms on the hub, and set HF_TOKEN.") from error
@@ -49,6 +56,26 @@ def _download(name: str, weights: bool) -> Path:
             f"{name!r} is not a folder, and could not be downloaded ({cause}). Check the name, the network, "
             "HF_HUB_OFFLINE and the disk under HF_HOME, or name a folder that holds the model."
         ) from error
+
+
+def _progress(name: str) -> Any:
+    """Progress bars that write log lines, because the hub's own are silent without a terminal."""
+    started = reported = time.monotonic()
+
+    class Bar(tqdm):
+        def __init__(self, *args: Any, **options: Any) -> None:
+            options.pop("name", None)
+            super().__init__(*args, **options | {"disable": False, "file": io.StringIO(), "miniters": 1})
+
+        def display(self, *_: Any, **__: Any) -> None:
+            nonlocal reported
+            now = time.monotonic()
+            pause = min(60, max(SECONDS_BETWEEN_REPORTS, (now - started) / 10))
+            if self.unit == "B" and self.n and self.total and now - reported >= pause:
+                reported = now
+                log.info("Downloading %s: %.0f of %.0f MB", name, self.n / 1e6, self.total / 1e6)
+
+    return Bar
 
 
 def read_json(path: Path) -> dict[str, Any]:

@@ -1,0 +1,187 @@
+import dataclasses
+import hashlib
+import http.server
+import json
+import os
+import subprocess
+import sys
+import threading
+from pathlib import Path
+
+import pytest
+
+from latentserve.errors import ConfigError
+from latentserve.model_spec import find_model, read_spec
+
+ROOT = Path(__file__).parents[1]
+LITE, V32 = (
+    json.loads((ROOT / f"benchmarks/shapes/{name}/config.json").read_text())
+    for name in ("deepseek-v2-lite", "deepseek-v3.2")
+)
+
+
+@pytest.fixture
+def spec_of(tmp_path):
+    def read(config, encoding="utf-8"):
+        (tmp_path / "config.json").write_text(json.dumps(config, indent=1), encoding, newline="\r\n")
+        return read_spec(tmp_path)
+
+    return read
+
+
+@pytest.mark.parametrize(("config", "factor"), [(LITE, 1.5896), (V32, 1.8739)])
+def test_yarn_raises_the_softmax_scale(spec_of, config, factor):
+    spec = spec_of(config)
+    assert spec.softmax_scale * 192**0.5 == pytest.approx(factor, abs=1e-4)
+    assert spec.rope.amplitude == 1
+
+
+def test_old_and_new_spellings_mean_the_same(spec_of):
+    new = {
+        key: value for key, value in V32.items() if key not in ("rope_scaling", "rope_theta", "torch_dtype")
+    }
+    rope = {key: value for key, value in V32["rope_scaling"].items() if key != "type"}
+    new |= dict(rope_parameters=rope | dict(rope_type="yarn", rope_theta=1e4), dtype="bfloat16", head_dim=192)
+    new |= dict(mlp_layer_types=["dense"] * 3 + ["sparse"] * 58, _name_or_path="/elsewhere")
+    assert spec_of(new) == spec_of(V32)
+    assert spec_of(new).identity == spec_of(V32 | dict(eos_token_id=7)).identity
+    assert spec_of(new).identity != spec_of(V32 | dict(rope_theta=5e4)).identity
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_config_saved_on_windows_reads_the_same(spec_of, encoding):
+    assert spec_of(V32, encoding) == spec_of(V32)
+
+
+def test_kimi_is_its_text_model(spec_of):
+    text = V32 | dict(model_type="kimi_k2")
+    kimi = spec_of(dict(model_type="kimi_k25", text_config=text))
+    assert dataclasses.replace(kimi, model_type="kimi_k2") == spec_of(text)
+
+
+def test_the_generation_config_adds_end_tokens(spec_of, tmp_path):
+    (tmp_path / "generation_config.json").write_text('{"eos_token_id": [9, 1]}')
+    assert spec_of(V32 | dict(eos_token_id=[1, 4])).eos_token_ids == (1, 4, 9)
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        dict(indexer_types=["full", "full", "shared", "shared", "full", "shared"]),
+        dict(index_topk_pattern="FFSSFS"),
+        dict(index_topk_freq=3),
+    ],
+)
+def test_shared_indexers_have_three_spellings(spec_of, fields):
+    indexer = spec_of(V32 | dict(model_type="glm_moe_dsa", num_hidden_layers=6) | fields).indexer
+    assert indexer.shared_layers == (2, 3, 5) and indexer.interleaved
+
+
+def compressed(**weights):
+    groups = dict(group_0=dict(weights=weights))
+    return dict(quantization_config=dict(quant_method="compressed-tensors", config_groups=groups))
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        (dict(model_type="gpt2"), "model_type 'gpt2' is not supported. Supported: 'deepseek_v2'"),
+        (dict(model_type=None), "lacks model_type"),
+        (dict(architectures=["DeepseekV3ForSequenceClassification"]), "does not generate text"),
+        (dict(hidden_size=None), "lacks hidden_size"),
+        (dict(hidden_size="7168"), "hidden_size is '7168'"),
+        (dict(num_hidden_layers=0), "num_hidden_layers is 0"),
+        (dict(rms_norm_eps=float("nan")), "rms_norm_eps is nan"),
+        (dict(hidden_act="gelu"), "hidden_act 'gelu'"),
+        (dict(attention_bias=True), "attention_bias"),
+        (dict(rope_interleave=False), "rope_interleave"),
+        (dict(rope_scaling=dict(type="dynamic")), "'dynamic' is not supported"),
+        (dict(rope_scaling="yarn"), "rope_scaling must be a JSON object"),
+        (dict(scoring_func="softmax"), "scoring_func"),
+        (dict(n_group=7), "equal groups"),
+        (dict(index_topk_pattern="S" * 61), "layer 0 shares"),
+        (dict(eos_token_id="</s>"), "eos_token_id"),
+        (dict(quantization_config=dict(quant_method="gptq")), "'gptq' is not supported"),
+        (dict(quantization_config=dict(quant_method="fp8")), "weight_block_size"),
+        (dict(quantization_config=dict(quant_method="awq", version="gemv")), "'gemv'"),
+        (dict(quantization_config=dict(quant_method="awq", bits=8)), "bits 8"),
+        (compressed(num_bits=8), "num_bits 8"),
+        (compressed(actorder="group"), "actorder 'group'"),
+    ],
+)
+def test_what_cannot_run_is_refused_by_name(spec_of, fields, message):
+    with pytest.raises(ConfigError, match=message):
+        spec_of(V32 | fields)
+
+
+def test_a_wrong_path_or_a_broken_config_is_explained(tmp_path):
+    with pytest.raises(ConfigError, match="There is no folder"):
+        find_model(str(tmp_path / "absent"), weights=False)
+    with pytest.raises(ConfigError, match=r"Cannot read .*config\.json"):
+        read_spec(find_model(str(tmp_path), weights=False))
+    (tmp_path / "config.json").write_text("{,}")
+    with pytest.raises(ConfigError, match="is a file"):
+        find_model(str(tmp_path / "config.json"), weights=False)
+    with pytest.raises(ConfigError, match=r"not valid JSON.*line 1"):
+        read_spec(tmp_path)
+
+
+class Hub(http.server.BaseHTTPRequestHandler):
+    """As much of the hub's API as a download needs, for the one model org/tiny."""
+
+    def do_HEAD(self):
+        files = {
+            "config.json": json.dumps(LITE).encode(),
+            "model.safetensors": bytes(3_000_000),
+            "model.bin": b"x",
+        }
+        path, commit = self.path.partition("?")[0], "c" * 40
+        listed = [dict(type="file", path=name, size=len(data), oid=name) for name, data in files.items()]
+        about = dict(id="org/tiny", sha=commit, siblings=[dict(rfilename=name) for name in files])
+        body = (
+            files.get(path.rpartition("/")[2]) or json.dumps(listed if "/tree/" in path else about).encode()
+        )
+        self.send_response(200 if "org/tiny" in path else 404)
+        self.send_header("X-Error-Code", "" if "org/tiny" in path else "RepoNotFound")
+        self.send_header("X-Repo-Commit", commit)
+        self.send_header("ETag", hashlib.sha256(body).hexdigest())
+        self.send_header("Content-Length", str(len(body)))
+        self.end_headers()
+        return body
+
+    def do_GET(self):
+        self.wfile.write(self.do_HEAD())
+
+
+FETCH = """
+import logging, sys
+from huggingface_hub import constants
+from latentserve import errors, model_files, model_spec
+logging.basicConfig(level="INFO")
+model_files.SECONDS_BETWEEN_REPORTS = 0
+online = ("tiny", 0, 0), ("tiny", 1, 0), ("absent", 0, 0)
+for name, weights, offline in *online, ("tiny", 1, 1), ("absent", 0, 1):
+    constants.HF_HUB_OFFLINE = bool(offline)
+    try:
+        print(*sorted(path.name for path in model_spec.find_model(f"org/{name}", weights=weights).iterdir()))
+    except errors.ConfigError as error:
+        print(error)
+print({"torch", "transformers"} & set(sys.modules))
+"""
+
+
+def test_hub_models_download_with_progress_and_then_work_offline(tmp_path):
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Hub) as hub:
+        threading.Thread(target=hub.serve_forever, daemon=True).start()
+        env = {key: value for key, value in os.environ.items() if not key.upper().startswith("HF_")}
+        env |= dict(HF_HOME=str(tmp_path), HF_ENDPOINT=f"http://127.0.0.1:{hub.server_port}", no_proxy="*")
+        done = subprocess.run(
+            [sys.executable, "-c", FETCH], cwd=ROOT, env=env, capture_output=True, text=True
+        )
+        hub.shutdown()
+    assert done.returncode == 0, done.stderr
+    small, whole, absent, cached, uncached, imported = done.stdout.splitlines()
+    assert small == "config.json" and whole == cached == "config.json model.safetensors"
+    assert "neither a folder nor a hub model" in absent and "HF_HUB_OFFLINE" in uncached
+    assert "Downloading org/tiny: 3 of 3 MB" in done.stderr
+    assert imported == "set()"
