@@ -1,6 +1,6 @@
 """What the layers of one forward pass share, and attention to the stored rows of its sequences."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -48,13 +48,17 @@ class Context:
             start += span.tokens
 
     @cached_property
-    def span_slots(self) -> Sequence[Tensor]:
+    def span_slots(self) -> list[Tensor]:
         """For each span, the slots of all the rows that it sees."""
         offsets = torch.arange(PAGE_SIZE, dtype=torch.int32, device=self.step.slots.device)
         return [
             torch.add(offsets, span.pages[:, None], alpha=PAGE_SIZE).flatten()[self.skip : span.end]
             for _, span in self.spans()
         ]
+
+    @cached_property
+    def all_slots(self) -> Tensor:
+        return torch.cat(self.span_slots)
 
     @cached_property
     def padding(self) -> Tensor:
@@ -77,12 +81,21 @@ class Context:
     def prefill(self, q: Tensor, expand: Expand, width: int, scale: float) -> Tensor:
         """Attention over expanded rows: [tokens, heads, key width] to [tokens, heads, width]."""
         rows_at_once = VALUES_AT_ONCE // (q.shape[1] * (q.shape[2] + width))
-        outputs = [
-            self._attend(q[where], slots, expand, max(span.tokens, rows_at_once), scale)
-            if len(slots)
-            else q.new_zeros(span.tokens, q.shape[1], width)
-            for (where, span), slots in zip(self.spans(), self.span_slots, strict=True)
-        ]
+        seen = self.span_slots
+        sizes = list(map(len, seen))
+        if len(seen) > 1 and all(sizes) and sum(sizes) <= rows_at_once:  # short prompts: save launches
+            keys, values = (expanded.split(sizes) for expanded in expand(self.all_slots))
+            outputs = [
+                prefill.attend(self.target, q[where], k, v, scale, causal=True)[0]
+                for (where, _), k, v in zip(self.spans(), keys, values, strict=True)
+            ]
+        else:
+            outputs = [
+                self._attend(q[where], slots, expand, max(span.tokens, rows_at_once), scale)
+                if len(slots)
+                else q.new_zeros(span.tokens, q.shape[1], width)
+                for (where, span), slots in zip(self.spans(), seen, strict=True)
+            ]
         if padding := len(q) - sum(map(len, outputs)):
             outputs.append(q.new_zeros(padding, q.shape[1], width))
         return outputs[0] if len(outputs) == 1 else torch.cat(outputs)

@@ -56,6 +56,8 @@ class Plain:
         return (Stored(f"{part.module}.weight", (part.outputs, part.inputs), torch.bfloat16),)
 
     def empty(self, shape: tuple[int, ...], matrices: Matrices, device: torch.device) -> Weight:
+        if device.type == "cpu" and self.dtype == torch.float32:  # MKL reads this order about 15% faster
+            return torch.empty(*shape[:-2], shape[-1], shape[-2], dtype=self.dtype).mT
         return torch.empty(shape, dtype=self.dtype, device=device)
 
     def fill(self, source: Source, part: Part, weight: Tensor, row: int) -> None:

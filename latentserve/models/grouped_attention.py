@@ -58,9 +58,11 @@ class GroupedAttention:
 
     def __call__(self, x: Tensor, context: Context) -> Tensor:
         step, rows = context.step, context.rows(self.plane, self.layout)
-        q, k, v = (out.unflatten(1, (-1, self.width)) for out in self.inputs(x))
-        for turned in q, k:
-            rotate(self.target, turned, step.positions, context.rope_table, interleaved=False)
+        heads = self.inputs.joined(x).view(len(x), -1, self.width)
+        rotate(self.target, heads[:, : -self.kv_heads], step.positions, context.rope_table, interleaved=False)
+        q, k, v = heads.split_with_sizes(
+            [heads.shape[1] - 2 * self.kv_heads, self.kv_heads, self.kv_heads], 1
+        )
         if context.by_head is None:
             context.by_head = self._slots(step.slots).flatten(), self._decodes(context)
         slots, decodes = context.by_head

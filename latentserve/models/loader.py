@@ -112,7 +112,7 @@ class Loader:
     def _hold(self, format: Format, matrices: Matrices, *, stacked: bool) -> Weight:
         shape = sum(len(part.rows) for part in matrices[0]), len(matrices[0][0].columns)
         weight = format.empty((len(matrices), *shape) if stacked else shape, matrices, self.device)
-        size = _bytes(weight)
+        size = weight_bytes(weight)
         self.bytes += size
 
         def read(index: int, part: Part, row: int) -> None:
@@ -144,6 +144,10 @@ class Projections:
             for out in linear(self.target, x, weight).split_with_sizes(sizes, 1)
         ]
 
+    def joined(self, x: Tensor) -> Tensor:
+        """All the parts' outputs side by side."""
+        return linear(self.target, x, self.runs[0][0]) if len(self.runs) == 1 else torch.cat(self(x), 1)
+
 
 def _run(job: tuple[Callable[[], object], int]) -> int:
     with torch.inference_mode():
@@ -151,7 +155,7 @@ def _run(job: tuple[Callable[[], object], int]) -> int:
     return job[1]
 
 
-def _bytes(weight: Weight) -> int:
+def weight_bytes(weight: Weight) -> int:
     if isinstance(weight, Tensor):
         return weight.nbytes
     held = (getattr(weight, field.name) for field in dataclasses.fields(weight))

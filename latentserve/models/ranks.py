@@ -10,6 +10,10 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
+# torch 2.13 renamed these two.
+_all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+_reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
+
 
 @dataclass(frozen=True)
 class Ranks:
@@ -62,7 +66,7 @@ class Ranks:
     def unpool(self, partial: Tensor, tokens: int) -> Tensor:
         """This group's tokens of a pooled tensor, summed over the world."""
         share = partial.new_empty(self.share_size(tokens), *partial.shape[1:])
-        dist.reduce_scatter_tensor(share, partial, group=self.world_group)
+        _reduce_scatter(share, partial, group=self.world_group)
         return self.join(share, tokens)
 
 
@@ -80,5 +84,5 @@ def _gather(share: Tensor, group: dist.ProcessGroup | None) -> Tensor:
     if group is None:
         return share
     whole = share.new_empty(group.size() * len(share), *share.shape[1:])
-    dist.all_gather_into_tensor(whole, share.contiguous(), group=group)
+    _all_gather(whole, share.contiguous(), group=group)
     return whole
