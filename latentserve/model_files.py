@@ -1,8 +1,9 @@
-"""Finding a model's files, in a folder or on the Hugging Face hub."""
+"""Finding a model's files, in a folder or on the Hugging Face hub, and reading the JSON ones."""
 
 import io
 import json
 import logging
+import math
 import re
 import time
 from pathlib import Path
@@ -51,7 +52,7 @@ def _download(name: str, weights: bool) -> Path:
             f"{name!r} is neither a folder nor a hub model. Check the name, or set HF_TOKEN if it is private."
         ) from error
     except (OSError, httpx.HTTPError) as error:
-        cause = str(error.__cause__ or error).strip().partition("\n")[0]
+        cause = str(error.__cause__ or error).strip().partition("\n")[0].removesuffix(": None.")
         raise ConfigError(
             f"{name!r} is not a folder, and could not be downloaded ({cause}). Check the name, the network, "
             "HF_HUB_OFFLINE and the disk under HF_HOME, or name a folder that holds the model."
@@ -89,3 +90,49 @@ def read_json(path: Path) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise ConfigError(f"{path} does not hold a JSON object. Download it again.")
     return content
+
+
+class Fields:
+    """One JSON object of a config, read with checks. Null counts as absent."""
+
+    def __init__(self, values: Any, where: str) -> None:
+        if not isinstance(values, dict):
+            raise ConfigError(f"{where} must be a JSON object, not {values!r}.")
+        self.values, self.where = values, where
+
+    def get(self, key: str, default: Any = None) -> Any:
+        return default if self.values.get(key) is None else self.values[key]
+
+    def child(self, key: str) -> "Fields":
+        return Fields(self.get(key, {}), f"{self.where}: {key}")
+
+    def number(self, key: str, default: float | None = None, minimum: float = 1e-30) -> float:
+        value = self.get(key, default)
+        if value is None:
+            raise ConfigError(f"{self.where} lacks {key}. Add it, or download the config again.")
+        if type(value) not in (int, float) or not minimum <= value < math.inf:
+            raise ConfigError(f"{self.where}: {key} is {value!r}, and must be a number from {minimum:g} up.")
+        return float(value)
+
+    def count(self, key: str, default: int | None = None, minimum: int = 1) -> int:
+        value = self.number(key, default, minimum)
+        if not value.is_integer():
+            raise ConfigError(f"{self.where}: {key} is {value!r}, and must be a whole number.")
+        return int(value)
+
+    def one_of(self, key: str, *supported: Any) -> Any:
+        """The value, which defaults to the first of `supported`."""
+        value = self.get(key, supported[0])
+        if value not in supported:
+            choices = ", ".join(map(repr, supported))
+            raise ConfigError(f"{self.where}: {key} {value!r} is not supported. Supported: {choices}.")
+        return value
+
+    def marked(self, key: str, layers: int, mark: str, other: str) -> tuple[int, ...] | None:
+        """The layers that a per-layer list calls `mark`. The list may run on past the last layer."""
+        kinds = self.get(key)
+        if kinds is None:
+            return None
+        if not isinstance(kinds, list) or len(kinds) < layers or any(k not in (mark, other) for k in kinds):
+            raise ConfigError(f"{self.where}: {key} must say {mark!r} or {other!r} for all {layers} layers.")
+        return tuple(layer for layer in range(layers) if kinds[layer] == mark)

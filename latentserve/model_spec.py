@@ -4,10 +4,10 @@ import hashlib
 import math
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 from latentserve.errors import ConfigError
-from latentserve.model_files import find_model, read_json
+from latentserve.model_files import Fields, find_model, read_json
 
 __all__ = ["ModelSpec", "find_model", "read_spec"]
 
@@ -108,55 +108,9 @@ class ModelSpec:
         return hashlib.sha256(repr(replace(self, dtype="", eos_token_ids=())).encode()).hexdigest()
 
 
-class _Fields:
-    """One JSON object of the config, read with checks. Null counts as absent."""
-
-    def __init__(self, values: Any, where: str) -> None:
-        if not isinstance(values, dict):
-            raise ConfigError(f"{where} must be a JSON object, not {values!r}.")
-        self.values, self.where = values, where
-
-    def get(self, key: str, default: Any = None) -> Any:
-        return default if self.values.get(key) is None else self.values[key]
-
-    def child(self, key: str) -> "_Fields":
-        return _Fields(self.get(key, {}), f"{self.where}: {key}")
-
-    def number(self, key: str, default: float | None = None, minimum: float = 1e-30) -> float:
-        value = self.get(key, default)
-        if value is None:
-            raise ConfigError(f"{self.where} lacks {key}. Add it, or download the config again.")
-        if type(value) not in (int, float) or not minimum <= value < math.inf:
-            raise ConfigError(f"{self.where}: {key} is {value!r}, and must be a number from {minimum:g} up.")
-        return float(value)
-
-    def count(self, key: str, default: int | None = None, minimum: int = 1) -> int:
-        value = self.number(key, default, minimum)
-        if not value.is_integer():
-            raise ConfigError(f"{self.where}: {key} is {value!r}, and must be a whole number.")
-        return int(value)
-
-    def one_of(self, key: str, *supported: Any) -> Any:
-        """The value, which defaults to the first of `supported`."""
-        value = self.get(key, supported[0])
-        if value not in supported:
-            choices = ", ".join(map(repr, supported))
-            raise ConfigError(f"{self.where}: {key} {value!r} is not supported. Supported: {choices}.")
-        return value
-
-    def marked(self, key: str, layers: int, mark: str, other: str) -> tuple[int, ...] | None:
-        """The layers that a per-layer list calls `mark`. The list may run on past the last layer."""
-        kinds = self.get(key)
-        if kinds is None:
-            return None
-        if not isinstance(kinds, list) or len(kinds) < layers or any(k not in (mark, other) for k in kinds):
-            raise ConfigError(f"{self.where}: {key} must say {mark!r} or {other!r} for all {layers} layers.")
-        return tuple(layer for layer in range(layers) if kinds[layer] == mark)
-
-
 def read_spec(folder: Path | str) -> ModelSpec:
     path = Path(folder) / "config.json"
-    top = config = _Fields(read_json(path), str(path))
+    top = config = Fields(read_json(path), str(path))
     if top.get("model_type") is None:
         raise ConfigError(f"{path} lacks model_type. Supported: {', '.join(MODEL_TYPES)}.")
     model_type = top.one_of("model_type", *MODEL_TYPES)
@@ -166,6 +120,10 @@ def read_spec(folder: Path | str) -> ModelSpec:
     if model_type == "kimi_k25":
         config = top.child("text_config")
         config.one_of("model_type", "deepseek_v3", "kimi_k2")
+    if path.with_name("hf_quant_config.json").exists():
+        raise ConfigError(
+            f"{folder} is quantised by ModelOpt, which is not supported. Use FP8 blocks or AWQ."
+        )
     config.one_of("hidden_act", "silu")
     for option in ("attention_bias", "mlp_bias", "sliding_window", "llama_4_scaling"):
         config.one_of(option, False)
@@ -192,7 +150,7 @@ def read_spec(folder: Path | str) -> ModelSpec:
     )
 
 
-def _rope(config: _Fields, llama: bool) -> RopeSpec:
+def _rope(config: Fields, llama: bool) -> RopeSpec:
     rope = config.child("rope_scaling" if config.get("rope_scaling") else "rope_parameters")
     kind = rope.one_of(
         "rope_type" if rope.get("rope_type") else "type", "default", "linear", "yarn", "llama3"
@@ -233,12 +191,12 @@ def _rope(config: _Fields, llama: bool) -> RopeSpec:
     )
 
 
-def _latent(config: _Fields) -> LatentSpec:
+def _latent(config: Fields) -> LatentSpec:
     widths = map(config.count, ("kv_lora_rank", "qk_nope_head_dim", "v_head_dim"))
     return LatentSpec(config.count("q_lora_rank", 0, 0), *widths)
 
 
-def _grouped(config: _Fields) -> GroupedSpec:
+def _grouped(config: Fields) -> GroupedSpec:
     heads = config.count("num_attention_heads")
     kv_heads = config.count("num_key_value_heads", heads)
     if heads % kv_heads:
@@ -246,12 +204,12 @@ def _grouped(config: _Fields) -> GroupedSpec:
     return GroupedSpec(kv_heads)
 
 
-def _indexer(config: _Fields, model_type: str) -> IndexerSpec:
+def _indexer(config: Fields, model_type: str) -> IndexerSpec:
     layers, glm = config.count("num_hidden_layers"), model_type == "glm_moe_dsa"
     config.count("q_lora_rank")  # the indexer's query comes from the query latent
     shared = config.marked("indexer_types", layers, "shared", "full")
     if isinstance(pattern := config.get("index_topk_pattern"), str):
-        letters = _Fields({"index_topk_pattern": list(pattern)}, config.where)
+        letters = Fields({"index_topk_pattern": list(pattern)}, config.where)
         shared = letters.marked("index_topk_pattern", layers, "S", "F") if shared is None else shared
     elif shared is None:
         shared = config.marked("index_topk_pattern", layers, "shared", "full")
@@ -265,7 +223,7 @@ def _indexer(config: _Fields, model_type: str) -> IndexerSpec:
     return IndexerSpec(config.count("index_n_heads"), width, config.count("index_topk"), interleaved, shared)
 
 
-def _experts(config: _Fields, model_type: str) -> ExpertsSpec:
+def _experts(config: Fields, model_type: str) -> ExpertsSpec:
     layers, v3 = config.count("num_hidden_layers"), model_type != "deepseek_v2"
     config.one_of("moe_layer_freq", 1)
     config.one_of("scoring_func", "sigmoid" if v3 else "softmax")
@@ -295,7 +253,7 @@ def _experts(config: _Fields, model_type: str) -> ExpertsSpec:
     return spec
 
 
-def _quantisation(config: _Fields) -> QuantSpec | None:
+def _quantisation(config: Fields) -> QuantSpec | None:
     quant = config.child("quantization_config")
     if not quant.values:
         return None
@@ -323,7 +281,7 @@ def _quantisation(config: _Fields) -> QuantSpec | None:
     return replace(schemes.pop(), skipped=skipped)
 
 
-def _int4_scheme(scheme: _Fields) -> QuantSpec:
+def _int4_scheme(scheme: Fields) -> QuantSpec:
     weights = scheme.child("weights")
     for option in ("input_activations", "output_activations"):
         scheme.one_of(option, {})
@@ -334,9 +292,9 @@ def _int4_scheme(scheme: _Fields) -> QuantSpec:
     return QuantSpec("compressed-tensors", group, zero_points=not symmetric)
 
 
-def _eos_token_ids(folder: Path, *configs: _Fields) -> tuple[int, ...]:
+def _eos_token_ids(folder: Path, *configs: Fields) -> tuple[int, ...]:
     if (path := folder / "generation_config.json").exists():
-        configs = (*configs, _Fields(read_json(path), str(path)))
+        configs = (*configs, Fields(read_json(path), str(path)))
     found: set[int] = set()
     for config in configs:
         ids = config.get("eos_token_id", [])

@@ -114,6 +114,12 @@ def test_what_cannot_run_is_refused_by_name(spec_of, fields, message):
         spec_of(V32 | fields)
 
 
+def test_quantisation_declared_beside_the_config_is_refused(spec_of, tmp_path):
+    (tmp_path / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "NVFP4"}}')
+    with pytest.raises(ConfigError, match="ModelOpt"):
+        spec_of(LITE)
+
+
 def test_a_wrong_path_or_a_broken_config_is_explained(tmp_path):
     with pytest.raises(ConfigError, match="There is no folder"):
         find_model(str(tmp_path / "absent"), weights=False)
