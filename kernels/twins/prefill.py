@@ -9,28 +9,32 @@ from latentserve.kernels.target import Target
 SCORES_AT_ONCE = 1 << 22
 """Bounds the memory that scores take."""
 
+QUERIES_AT_ONCE = 64
+"""Few enough to stay in the cache, and to skip most of what a causal mask hides."""
+
 LOWEST = torch.finfo(torch.float32).min
 """Stands in for an empty state's -inf where it is subtracted."""
 
 
 def attend(target: Target, q: Tensor, k: Tensor, v: Tensor, scale: float, causal: bool) -> State:
     (tokens, heads, _), (n, groups, width) = q.shape, v.shape
-    out = q.new_empty(tokens, heads, width)
-    lse = q.new_empty(tokens, heads, dtype=torch.float32)
+    out = q.new_zeros(tokens, heads, width)
+    lse = q.new_full((tokens, heads), -torch.inf, dtype=torch.float32)
     keys, values = k.float().permute(1, 2, 0), v.float().transpose(0, 1)
-    step = max(1, SCORES_AT_ONCE // max(1, heads * n))
-    for start in range(0, tokens, step):
+    step = max(1, min(QUERIES_AT_ONCE, SCORES_AT_ONCE // max(1, heads * n)))
+    later = q.new_full((step, step), -torch.inf, dtype=torch.float32).triu(1)
+    blind = max(0, tokens - n) if causal or not n else 0  # the first queries see no key
+    for start in range(blind, tokens, step):
         stop = min(start + step, tokens)
-        seen = max(0, n - tokens + stop) if causal else n
+        count, seen = stop - start, n - tokens + stop if causal else n
         queries = (q[start:stop].float() * scale).transpose(0, 1).reshape(groups, -1, q.shape[2])
-        scores = (queries @ keys[..., :seen]).view(heads, stop - start, seen)
+        scores = (queries @ keys[..., :seen]).view(heads, count, seen)
         if causal:
-            last = torch.arange(start, stop, device=q.device)[:, None] + n - tokens
-            scores.masked_fill_(torch.arange(seen, device=q.device) > last, -torch.inf)
-        total = scores.logsumexp(-1)
-        weights = scores.sub_(total.clamp_min(LOWEST)[..., None]).exp_()
-        mixed = weights.view(groups, queries.shape[1], seen) @ values[:, :seen]
-        out[start:stop], lse[start:stop] = mixed.view(heads, -1, width).transpose(0, 1), total.T
+            scores[..., -count:].add_(later[:count, :count])
+        weights = scores.softmax(-1)
+        mixed = weights.view(groups, -1, seen) @ values[:, :seen]
+        out[start:stop] = mixed.view(heads, -1, width).transpose(0, 1)
+        lse[start:stop] = (scores.amax(-1) - weights.amax(-1).log()).T
     return out, lse
 
 

@@ -33,29 +33,41 @@ def pack(layout: RowLayout, latent: Tensor, rope: Tensor) -> Tensor:
 def unpack(layout: RowLayout, packed: Tensor) -> tuple[Tensor, Tensor]:
     """uint8 [..., row_bytes] to float32 [..., latent] and [..., rope]."""
     values, scales, rope = _parts(layout, packed)
-    latent = values.float()
-    if layout.quantised:
-        latent *= scales.repeat_interleave(SCALE_TILE, -1)[..., : layout.latent]
+    if layout.storage == torch.float8_e4m3fn:
+        # A CPU converts e4m3 one value at a time. Moved into fp16's fields, the bits are 1/256 of it.
+        values = values.view(torch.int8).short().mul_(128).bitwise_and_(~0x4000).view(torch.float16)
+        latent = values.float().mul_(256)
+    else:
+        latent = values.float()
+    if layout.scales == 1:
+        latent.mul_(scales)
+    elif layout.quantised:
+        for tile, scale in zip(latent.split(SCALE_TILE, -1), scales.split(1, -1), strict=True):
+            tile.mul_(scale)
     return latent, rope.float()
 
 
 def _parts(layout: RowLayout, packed: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return (
-        packed.view(layout.storage)[..., : layout.latent],
-        packed.view(torch.float32)[..., layout.scale_offset // 4 :][..., : layout.scales],
-        packed[..., layout.rope_offset :].view(layout.rope_dtype)[..., : layout.rope],
+        packed.view(layout.storage).narrow(-1, 0, layout.latent),
+        packed.view(torch.float32).narrow(-1, layout.scale_offset // 4, layout.scales),
+        packed.view(layout.rope_dtype).narrow(
+            -1, layout.rope_offset // layout.rope_dtype.itemsize, layout.rope
+        ),
     )
 
 
 def write_rows(
     target: Target, rows: Tensor, layout: RowLayout, slots: Tensor, latent: Tensor, rope: Tensor
 ) -> None:
-    kept = slots >= 0
-    rows.view(-1, layout.row_bytes)[slots[kept].long()] = pack(layout, latent[kept], rope[kept])
+    packed = pack(layout, latent, rope)
+    if len(slots) and slots.min().item() < 0:
+        packed, slots = packed[slots >= 0], slots[slots >= 0]
+    rows.view(-1, layout.row_bytes).index_copy_(0, slots.long(), packed)
 
 
 def read_rows(
     target: Target, rows: Tensor, layout: RowLayout, slots: Tensor, dtype: torch.dtype
 ) -> tuple[Tensor, Tensor]:
-    latent, rope = unpack(layout, rows.view(-1, layout.row_bytes)[slots.long()])
+    latent, rope = unpack(layout, rows.view(-1, layout.row_bytes).index_select(0, slots))
     return latent.to(dtype), rope.to(dtype)
