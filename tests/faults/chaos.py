@@ -29,7 +29,7 @@ from tests.tiny_models import random_prompt
 CLIENTS = 8
 HUNG_SECONDS = 120
 NEAR_TIE = 1e-4  # between the two likeliest tokens of an undisturbed greedy answer
-FP8_TOLERANCE = 0.25  # on one token's log-probability; a wrong page moves it by whole units
+FP8_TOLERANCE = 0.25  # on one token's log-probability: FP8 rounding amplifies float noise
 MUST_BE_ZERO = ("wrong", "hung", "failed", "leaked", "bad_commits", "tracebacks")
 
 

@@ -1,0 +1,97 @@
+"""A real worker's attempts, scheduler, ledger, offers and fetches, with nothing that runs by itself.
+
+The device is `FakeDevice`, over the pool's bytes. Threads and sockets are replaced by method calls.
+"""
+
+from collections import deque
+from types import SimpleNamespace
+from unittest import mock
+
+import torch
+
+from latentserve.decode_svc import service as decode_service
+from latentserve.engine.limits import Limits
+from latentserve.engine.notices import Written
+from latentserve.engine.scheduler import Scheduler
+from latentserve.engine.sequence import Sequence
+from latentserve.kvtransfer.copier import Copier, Planes
+from latentserve.kvtransfer.fetch import Fetch
+from latentserve.kvtransfer.ledger import Ledger
+from latentserve.kvtransfer.offer import Offer
+from latentserve.kvtransfer.records import WorkerRecord
+from latentserve.page_hash import PAGE_SIZE
+from latentserve.prefill_svc import service as prefill_service
+from latentserve.settings import WorkerSettings
+from latentserve.worker.attempts import Parts
+from tests.engine.fake import FakeDevice
+
+LIMITS = Limits(pages=7, max_model_len=320, seats=3, chunk_tokens=100, max_queue=3)
+PAGE_BYTES = 8 * PAGE_SIZE
+
+
+class SteppedWorker:
+    """It is the engine, and the sender or receiver, of its own `attempts`."""
+
+    port = 1
+
+    def __init__(self, role, redis_url):
+        plane = torch.zeros(LIMITS.pages, PAGE_BYTES, dtype=torch.uint8)
+        self.planes = Planes([plane])
+        self.copier = Copier(self.planes)
+        self.scheduler, self.device, self.flights = Scheduler(LIMITS), FakeDevice(LIMITS), deque()
+        self.device.pages = plane.view(torch.int64).numpy()
+        self.ledger = Ledger(redis_url, WorkerRecord(role, role, "", 0, ""), lease=600)
+        self.commands = deque()  # from the gateway, not yet read
+        self.copies = {}  # by attempt: its offer or fetch, and the pages that it touches
+        self._orders, self._notices = deque(), deque()
+        runner = SimpleNamespace(limits=LIMITS, pool=SimpleNamespace(planes=[plane]))
+        built = SimpleNamespace(runner=runner, spec=SimpleNamespace(vocab_size=97), has_tokenizer=False)
+        parts = Parts(role, WorkerSettings(model=""), built, self, self.ledger, {}, "")
+        with (
+            mock.patch.object(prefill_service, "Sender", return_value=self),
+            mock.patch.object(decode_service, "Receiver", return_value=self),
+        ):
+            roles = {"prefill": prefill_service.PrefillAttempts, "decode": decode_service.DecodeAttempts}
+            self.attempts = roles[role](parts)
+
+    def submit(self, attempt, request, mode):
+        self._orders.append((self.scheduler.add, Sequence(attempt, request, mode)))
+
+    def start(self, attempt, token):
+        self._orders.append((self.scheduler.start, attempt, token))
+
+    def end(self, attempt):
+        self._orders.append((self.scheduler.end, attempt))
+
+    def offer(self, attempt, pages, address):
+        def announce(publication):
+            offer.confirm(publication.page_count, publication.plane_count)
+
+        offer = Offer(self.planes, attempt, self.planes.checked(pages), b"", announce, lambda: None)
+        self.copies[attempt] = offer, pages
+        return offer
+
+    def fetch(self, attempt, ticket, pages):
+        assert attempt not in self.copies, "fetched twice"
+        self.copies[attempt] = Fetch(self.planes, attempt, self.planes.checked(pages)), pages
+        return self.copies[attempt][0]
+
+    def launch(self):
+        while self._orders:
+            function, *arguments = self._orders.popleft()
+            function(*arguments)
+        if len(self.flights) < 2 and (flight := self.scheduler.schedule()):
+            self.flights.append((flight, flight.exported_pages()))
+        self._notices += self.scheduler.take_notices()
+
+    def collect(self):
+        """The device runs a step as late as it may, so that a page given away too soon is overwritten."""
+        if self.flights:
+            flight, exports = self.flights.popleft()
+            self.scheduler.confirm(self.device.run(flight.batch))
+            self._notices += [Written(attempt, pages, 1, None) for attempt, pages in exports]
+            self._notices += self.scheduler.take_notices()
+
+    def hear(self):
+        notices, self._notices = list(self._notices), deque()
+        self.attempts.hear(notices)
