@@ -46,7 +46,7 @@ class Int4Weight:
 Weight = Tensor | Fp8Weight | Int4Weight
 
 
-def pack_int4(codes: Tensor, group: int = 32) -> Tensor:
+def pack_int4(codes: Tensor) -> Tensor:
     """Codes 0 to 15 [..., in] to uint8 [..., in / 2]. The result can be cut between groups.
 
     Every 32 codes fill eight 16-bit words, and code i takes nibble i // 8 of word i % 8. One shift

@@ -12,7 +12,7 @@ from latentserve.kernels.weights import Fp8Weight, Weight
 
 MAX_SPLITS = 8
 MIN_SPLIT_STEPS = 4
-CUBLAS_FP8_TOKENS = 128
+CUBLAS_FP8_TOKENS = 16
 """Above this many tokens, cuBLAS is the quicker at FP8."""
 
 

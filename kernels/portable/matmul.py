@@ -158,7 +158,7 @@ def matmul(
         )
         zeros = weight.zeros
     else:
-        kind, values, scales, block = "plain", weight, None, (1, 1)
+        kind, values, scales, block = "plain", weight.contiguous(), None, (1, 1)
     band = min(tiles, BAND)
     _matmul[band, triton.cdiv(height, tile.rows) * splits, triton.cdiv(tiles, band)](
         x,

@@ -28,14 +28,16 @@ def choose_tile(target: Target, weight: Weight, itemsize: int, tokens: int) -> T
     rows, warps, stages = (64, 4, 4) if width <= 64 else (128, 8, 4)
     if isinstance(weight, Fp8Weight):
         depth, weight_size = math.gcd(weight.block[1], 128), 1.0
-        itemsize = 1 if target.native_fp8 else itemsize
+        if target.native_fp8:  # small programs, so that one multiplies while another scales its sums
+            itemsize, width, warps = 1, min(width, 64), 4
     elif isinstance(weight, Int4Weight):
-        depth, weight_size = 128, 0.5
+        depth, weight_size, stages = 256 if width == 16 else 128, 0.5, 3
     else:
         depth, weight_size = 128 if width == 16 else 64, itemsize
-        if width == 128 and target.arch == 90:
+        if width == 16:
+            stages = 3
+        elif width == 128 and target.arch == 90:
             rows = 256
     stage = depth * (rows * weight_size + width * itemsize)
-    return Tile(
-        width, rows, depth, warps, min(stages, int((target.shared_memory - RESERVED_SHARED_MEMORY) // stage))
-    )
+    fitting = int((target.shared_memory - RESERVED_SHARED_MEMORY) // stage)
+    return Tile(width, rows, depth, warps, min(stages, fitting))

@@ -70,19 +70,18 @@ def _edge(
     for _ in range(BITS // 2):
         first, second = _ranked_float(rank + step), _ranked_float(rank + 2 * step)
         third = _ranked_float(rank + 3 * step)
-        a, b, c = (
-            tl.zeros([ids.shape[1]], tl.float32),
-            tl.zeros([ids.shape[1]], tl.float32),
-            tl.zeros([ids.shape[1]], tl.float32),
-        )
-        for start in range(0, VOCABULARY, ids.numel):
-            x = _load(row_ptr, start + ids, VOCABULARY)
-            weight = 1.0 if coldness is None else tl.exp((x - largest) * coldness)
-            a += _sum_where(x >= first, weight)
-            b += _sum_where(x >= second, weight)
-            c += _sum_where(x >= third, weight)
-        reached = (tl.sum(a) >= wanted).to(tl.uint32) + (tl.sum(b) >= wanted) + (tl.sum(c) >= wanted)
-        rank += reached * step
+        if first <= largest:  # spares the passes over exponents that no logit has
+            a = tl.zeros([ids.shape[1]], tl.float32)
+            b, c = a, a
+            for start in range(0, VOCABULARY, ids.numel):
+                x = _load(row_ptr, start + ids, VOCABULARY)
+                weight = 1.0 if coldness is None else tl.exp((x - largest) * coldness)
+                a += _sum_where(x >= first, weight)
+                b += _sum_where(x >= second, weight)
+                c += _sum_where(x >= third, weight)
+            rank += step * (
+                (tl.sum(a) >= wanted).to(tl.uint32) + (tl.sum(b) >= wanted) + (tl.sum(c) >= wanted)
+            )
         step >>= 2
     return _without_nan(_ranked_float(rank))
 
