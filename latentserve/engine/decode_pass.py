@@ -11,7 +11,7 @@ from latentserve.engine.readback import Drawn
 from latentserve.engine.seats import Seats
 from latentserve.kernels.sampling import token_logprobs
 from latentserve.model_spec import ModelSpec
-from latentserve.models.interface import Decodes, Model, Step
+from latentserve.models.interface import Model, Step
 
 
 class DecodePass:
@@ -79,19 +79,7 @@ class DecodePass:
                 states = self._model.draft(self._step(batch, position, drafts), states)
 
     def _step(self, batch: Tensor, positions: Tensor, tokens: Tensor) -> Step:
-        """batch: [size, 1]. positions, tokens: [size, queries]."""
-        seats = self._seats
-        lengths = (positions[:, -1] + 1) * (batch[:, 0] != seats.padding)
-        return Step(
-            token_ids=tokens.flatten(),
-            positions=positions.flatten().int(),
-            slots=seats.slots(batch, positions).flatten(),
-            sequences=Decodes(
-                positions.shape[1], seats.page_table.index_select(0, batch[:, 0]), lengths.int()
-            ),
-            planes=self._pool.planes,
-            written=lambda planes: None,
-        )
+        return self._seats.step(batch, positions, tokens, self._pool.planes)
 
     def drawn(self, row_seats: list[int]) -> Drawn:
         rows = len(row_seats)

@@ -1,4 +1,4 @@
-"""CUDA graphs of the decode pass, one for each of a few batch sizes."""
+"""CUDA graphs of a pass, one for each of a few batch sizes."""
 
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
@@ -20,11 +20,15 @@ class Graphs:
         self._sizes: list[int] = []
         self._graphs: dict[tuple[Part, int], torch.cuda.CUDAGraph] = {}
 
+    @property
+    def captured(self) -> bool:
+        return bool(self._sizes)
+
     def padded(self, size: int) -> int:
-        return self._sizes[bisect_left(self._sizes, size)] if self._sizes else size
+        return self._sizes[bisect_left(self._sizes, size)] if self.captured else size
 
     def run(self, part: Part, size: int) -> None:
-        if self._sizes:
+        if self.captured:
             self._graphs[part, size].replay()
         else:
             part(size)

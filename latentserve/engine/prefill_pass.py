@@ -11,6 +11,7 @@ from latentserve.engine.copies import upload
 from latentserve.engine.pool import Pool
 from latentserve.engine.readback import Drawn
 from latentserve.engine.seats import Seats
+from latentserve.engine.short_prompts import ShortPrompts
 from latentserve.kernels.sampling import token_logprobs
 from latentserve.models.interface import Model, Span, Step
 from latentserve.page_hash import pages_for
@@ -27,6 +28,7 @@ class PrefillPass:
         model: Model,
         seats: Seats,
         pool: Pool,
+        short: ShortPrompts,
         chunks: list[Chunk],
         size: int,
         written: Callable[[int], None],
@@ -39,8 +41,8 @@ class PrefillPass:
         for chunk, end in zip(chunks, self._ends, strict=True):
             rows = columns[:, end - (chunk.end - chunk.start) : end]
             rows[0], rows[1], rows[2] = chunk.seat, np.arange(chunk.start, chunk.end), chunk.held
-        self._row_seats, self._positions, self._held = upload(columns, seats.device, np.int64)
-        self._hidden = model.forward(self._step(shift=0))
+        self._row_seats, self._positions, self._held = uploaded = upload(columns, seats.device, np.int64)
+        self._hidden = short.run(uploaded) if short.takes(size) else model.forward(self._step(shift=0))
 
     def _step(self, shift: int) -> Step:
         seats, positions = self._seats, self._positions + shift

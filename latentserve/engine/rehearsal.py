@@ -30,7 +30,7 @@ class Rehearsal:
         on_gpu = self._runner.device.type == "cuda"
         tokens = min(self._longest, self._limits.chunk_tokens if on_gpu else PAGE_SIZE // 2)
         if on_gpu:
-            for shorter in {max(1, tokens // share) for share in (1, 8, 64, 1024)}:
+            for shorter in {max(1, tokens // share) for share in (1, 8, 48, 1024)}:
                 self._run(self._prompt(0, shorter))
                 self._run(self._prompt(tokens - shorter, tokens))
         prompt = min(self._run(self._prompt(0, tokens)) for _ in range(2))

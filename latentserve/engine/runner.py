@@ -17,6 +17,7 @@ from latentserve.engine.pool import Pool
 from latentserve.engine.prefill_pass import PrefillPass
 from latentserve.engine.readback import Readback
 from latentserve.engine.seats import Seats
+from latentserve.engine.short_prompts import ShortPrompts
 from latentserve.model_spec import ModelSpec
 from latentserve.models.interface import Model
 from latentserve.models.load import ModelOptions
@@ -35,6 +36,7 @@ class Runner:
         self._model, self._ranks, self._grammars = model, options.ranks, grammars
         self._seats = Seats(limits, self.device, options.target)
         self._decode = DecodePass(model, spec, options.dtype, self._seats, self.pool, limits)
+        self._short = ShortPrompts(model, spec.hidden_size, options.dtype, self._seats, self.pool)
         self._graphs = Graphs()
         self._previous = Readback()
 
@@ -42,6 +44,7 @@ class Runner:
     def capture_graphs(self) -> None:
         self._decode.load([], self.limits.seats)
         self._graphs.capture((self._decode.forward, self._decode.advance), graph_sizes(self.limits.seats))
+        self._short.capture()
 
     def launch(self, batch: Batch, written: Written) -> Readback | None:
         return self.run(batch, len(batch.decodes), batch.prompt_tokens, written) if batch else None
@@ -87,7 +90,9 @@ class Runner:
 
     def _run_chunks(self, chunks: list[Chunk], size: int, readback: Readback, written: Written) -> None:
         after_layer = partial(self._after_layer, readback, written)
-        prefill = PrefillPass(self._model, self._seats, self.pool, chunks, size, after_layer)
+        prefill = PrefillPass(self._model, self._seats, self.pool, self._short, chunks, size, after_layer)
+        if self._short.takes(size) and not self.limits.drafts:  # a graph tells nobody of its layers
+            after_layer(len(self.pool.planes))
         readback.scores += prefill.score()
         if drawn := prefill.sample(self._constrain):
             readback.tokens.append(drawn)

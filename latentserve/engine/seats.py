@@ -15,6 +15,7 @@ from latentserve.engine.copies import upload
 from latentserve.engine.limits import Limits
 from latentserve.kernels.sampling import sample
 from latentserve.kernels.target import Target
+from latentserve.models.interface import Decodes, Step
 from latentserve.page_hash import PAGE_SIZE, pages_for
 
 
@@ -57,6 +58,18 @@ class Seats:
         """The int32 slot of each (seat, position), broadcast together, or -1 for padding."""
         slots = self.page_table[seats, positions // PAGE_SIZE] * PAGE_SIZE + positions % PAGE_SIZE
         return slots.masked_fill_(seats == self.padding, -1).int()
+
+    def step(self, seats: Tensor, positions: Tensor, tokens: Tensor, planes: Sequence[Tensor]) -> Step:
+        """A decode pass. seats: [batch, 1]. positions, tokens: [batch, queries]."""
+        lengths = ((positions[:, -1] + 1) * (seats[:, 0] != self.padding)).int()
+        return Step(
+            token_ids=tokens.flatten(),
+            positions=positions.flatten().int(),
+            slots=self.slots(seats, positions).flatten(),
+            sequences=Decodes(positions.shape[1], self.page_table.index_select(0, seats[:, 0]), lengths),
+            planes=planes,
+            written=lambda planes: None,
+        )
 
     def takes_drafts(self, seats: Tensor) -> Tensor:
         return self.integers[2, seats] != 0

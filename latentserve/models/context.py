@@ -63,10 +63,12 @@ class Context:
     @cached_property
     def padding(self) -> Tensor:
         """For each token that meets this rank's experts, -1 if it is padding."""
-        marks = self.step.slots
-        if not isinstance(self.step.sequences, Decodes):  # a recomputed token has no slot either
-            marks = torch.zeros_like(marks)
-            marks[sum(span.tokens for span in self.step.sequences) :].fill_(-1)
+        # Not from the slots: a recomputed token has none either.
+        if isinstance(decodes := self.step.sequences, Decodes):
+            marks = (decodes.lengths[:, None].expand(-1, decodes.queries) - 1).flatten()
+        else:
+            marks = torch.zeros_like(self.step.slots)
+            marks[sum(span.tokens for span in decodes) :].fill_(-1)
         return self.ranks.pool(marks, -1) if self.ranks.pools_tokens else marks
 
     def decode(self, q: Tensor, rows: Tensor, layout: RowLayout, decodes: Decodes, scale: float) -> Tensor:

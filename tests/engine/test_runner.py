@@ -15,6 +15,7 @@ from latentserve.engine.distributed import Placement
 from latentserve.engine.loop import Engine
 from latentserve.engine.readback import Readback
 from latentserve.engine.sequence import Mode
+from latentserve.engine.short_prompts import ShortPrompts
 from latentserve.errors import ConfigError
 from latentserve.models.ranks import Ranks
 from latentserve.request import Request, Sampling
@@ -75,6 +76,31 @@ def test_padding_changes_neither_the_tokens_nor_the_pool(kind, tmp_path):
     assert untouched_from(runner, 0)
 
 
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(("kind", "settings"), [("llama", {}), ("v32", DRAFTS)])
+def test_short_prompts_leave_the_same_rows_by_either_path(device, kind, settings, tmp_path, monkeypatch):
+    folder = make_tiny(kind, tmp_path, mtp=bool(settings))
+    settings = settings | {"kv_cache_dtype": "auto", "dtype": "float32", "max_num_seqs": 2}
+    runner, prompt, results = runner_for(folder, device, **settings), random_prompt(100), []
+    for short in (False, True):
+        monkeypatch.setattr(ShortPrompts, "takes", lambda self, tokens, short=short: short)
+        for plane in runner.pool.planes:
+            plane.zero_()
+        first, second = (Seating(seat, prompt, 100, [0, 1 + seat], Sampling(9)) for seat in range(2))
+        run(runner, Batch(seatings=[first], chunks=[Chunk(0, 0, 70, 0, False, False)]))
+        written, chunks = [], [Chunk(0, 70, 100, 0, True, False), Chunk(1, 63, 100, 64, True, False)]
+        readback = runner.launch(
+            Batch(seatings=[second], chunks=chunks), lambda n, _, to=written: to.append(n)
+        )
+        tokens = ids([readback.collect(lambda: None).tokens])
+        assert written[-1] == len(runner.pool.planes)
+        results.append(
+            (tokens, torch.cat([plane.view(torch.float32).flatten() for plane in runner.pool.planes]))
+        )
+    assert results[0][0] == results[1][0]
+    torch.testing.assert_close(results[0][1], results[1][1], atol=1e-3, rtol=0)
+
+
 def test_the_loop_gives_the_same_tokens_when_it_runs_one_step_ahead(tmp_path, monkeypatch):
     monkeypatch.setattr(Readback, "done", lambda self: False)  # as on a GPU
     runner = runner_for(make_tiny("v3", tmp_path), kv_cache_dtype="auto", max_num_batched_tokens=48)
@@ -114,7 +140,7 @@ def test_graphs_equal_eager_at_every_batch_size_and_never_wait_for_the_device(ki
     folder = make_tiny(kind, tmp_path, real_widths=True, mtp=bool(settings))
     graphed, eager = (runner_for(folder, "cuda", enforce_eager=flag, **settings) for flag in (False, True))
     for seats in range(1, SEATS + 1):
-        assert prefill(graphed, seats, temperature=3) == prefill(eager, seats, temperature=3)
+        assert prefill(graphed, seats, 900, temperature=3) == prefill(eager, seats, 900, temperature=3)
         size = next(size for size in (1, 2, 4, 8, 12, SEATS) if size >= seats)
         assert decode(graphed, seats) == decode(eager, seats, size)
         assert untouched_from(graphed, 2 * seats)

@@ -70,7 +70,8 @@ def test_fp8_pages_cost_what_rounding_the_latent_costs_in_transformers(name, dty
 @pytest.mark.parametrize("kind", ["v2", "v3", "v32", "llama"])
 def test_on_a_gpu_with_graphs_bf16_is_about_as_close_as_transformers_own_bf16(kind, tmp_path):
     folder = make_tiny(kind, tmp_path, real_widths=True)
-    with Fleet(folder, device="cuda", dtype="bfloat16", max_num_seqs=4, **EXACT) as fleet:
+    settings = EXACT | {"max_num_batched_tokens": 150}  # some passes are eager, and some come from a graph
+    with Fleet(folder, device="cuda", dtype="bfloat16", max_num_seqs=4, **settings) as fleet:
         answers = generate_all(fleet, PROMPTS, max_tokens=40)
         assert all(worker["cuda_graphs"] for worker in fleet.status()["workers"])
     exact, rounded = Oracle(folder), Oracle(folder)
