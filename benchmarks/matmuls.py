@@ -128,9 +128,10 @@ def report(name: str, target: Target, milliseconds: float) -> bool:
     share = f"{gb_s / card.read_gb_s:.0%}" if card else "-"
     shapes = work.peer_shapes if target.path is Path.HOPPER else ()
     peer = sum(measure(scaled_mm(*shape), milliseconds)[0] for shape in shapes)
+    versus, verdict = f"{peer / micros:.0%}" if peer else "-", "" if error <= work.bound else "  WRONG"
     print(
         f"{name:<19}{micros:>9.1f}{gb_s:>7.0f}{share:>9}{work.flops / micros / 1e6:>9.0f}"
-        f"{f'{peer / micros:.0%}' if peer else '-':>9}{error:>10.1e}{'' if error <= work.bound else '  WRONG'}",
+        f"{versus:>9}{error:>10.1e}{verdict}",
         flush=True,
     )
     return error <= work.bound
