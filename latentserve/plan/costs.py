@@ -9,9 +9,9 @@ from latentserve.plan.cards import Card
 from latentserve.plan.memory import Memory
 
 # Fitted to one H100. docs/deploy.md compares the result with measurements.
-READ_EFFICIENCY = 0.8
-ARITHMETIC_EFFICIENCY = 0.6
-LAYER_SECONDS = 50e-6  # the small kernels of a layer, whatever the batch
+READ_EFFICIENCY = 0.9
+ARITHMETIC_EFFICIENCY = 0.55
+LAYER_SECONDS = 45e-6  # the small kernels of a layer, whatever the batch
 
 # Assumed: no collective across several GPUs has been measured.
 LINK_EFFICIENCY = 0.7

@@ -13,7 +13,8 @@ GIB = 1 << 30
 BOTH = ["prefill", "decode"]
 
 
-def place(gibs, roles=BOTH, model="deepseek-v2-lite", **settings):
+def place(gibs, roles=BOTH, **settings):
+    model = "deepseek-v2-lite"
     measure = partial(rank_memory, SHAPES / model, read_spec(SHAPES / model))
     workers = placement.on_gpus(
         WorkerSettings(model=model, **settings), roles, [g * GIB for g in gibs], measure
@@ -58,8 +59,8 @@ def test_a_model_that_cannot_fit_is_refused_with_what_would():
     with pytest.raises(ConfigError, match="--tensor-parallel-size 2,"):
         place([24, 24])
     assert place([24, 24], tensor_parallel_size=2) == [("decode", "cuda:0", 0.9)]
-    with pytest.raises(ConfigError, match="--tensor-parallel-size 16 on 16 such GPUs"):
-        place([80] * 8, model="deepseek-v3.2", tensor_parallel_size=8)
+    with pytest.raises(ConfigError, match="--tensor-parallel-size 4 on 4 such GPUs"):
+        place([16, 16])
 
 
 def test_on_a_cpu_each_pool_divides_the_cores(monkeypatch):

@@ -29,6 +29,7 @@ def plan(capsys):
     return plan
 
 
+@pytest.mark.slow
 def test_h100s_prefill_h20s_decode_and_the_example_fleet_is_that_plan(plan, tmp_path):
     result = plan(V32, "h100:16,h20:16", "--write", tmp_path)
     assert [(p["role"], p["card"], p["gpus"]) for p in result["pools"]] == [
@@ -66,7 +67,7 @@ def test_room_for_one_copy_gives_one_deployment_in_both_roles(plan):
 @pytest.mark.parametrize(
     ("words", "message"),
     [
-        ((V32, "h100:8"), "Use h100:16"),
+        ((LITE, "h100:1", "--gpu-memory-utilization", 0.3), "Use h100:2"),
         ((LITE, "h1000:8"), "CARD one of h100"),
         ((LITE, "h100:0"), "cannot read 'h100:0'"),
         ((LITE, "h100:9999"), "at most 512"),
