@@ -206,6 +206,7 @@ def main() -> None:
     parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--streams", type=int, default=256)
     parser.add_argument("--rates", type=int, nargs="+", default=[25_600, 100_000], help="tokens/s offered")
+    parser.add_argument("--fronts", nargs="+", choices=["gRPC", "HTTP"], default=["gRPC", "HTTP"])
     parser.add_argument("--seconds", type=float, default=5)
     parser.add_argument("--clients", type=int, default=4, help="client processes")
     arguments = parser.parse_args()
@@ -238,7 +239,7 @@ def main() -> None:
             time.sleep(0.1)
         print(f"Start-up took {cpu_seconds(gateway):.2f} CPU-seconds.")
         print("front  offered  tokens/s  per CPU-second  tokens a message  delay p50, p99 (ms)")
-        for front, rate in itertools.product(ports, arguments.rates):
+        for front, rate in itertools.product(arguments.fronts, arguments.rates):
             pace[:] = arguments.streams / rate, 1
             print(f"{front:5} {rate:8} {measure_rate(arguments, gateway, front, ports[front])}", flush=True)
         measure_growth(client, gateway, pace)

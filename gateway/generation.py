@@ -50,6 +50,7 @@ class Generation:
         self._error: BaseException | None = None
         self._news = asyncio.Event()
         self._failures: Counter[Cause] = Counter()
+        self._senders: list[Link] = []  # of the transfers that failed
         self._shunned: set[str] = set()
         self._refused: set[str] = set()  # by workers with a full queue
         self._task = asyncio.create_task(self._run())
@@ -148,10 +149,13 @@ class Generation:
             if self.attempt.prefill.id in self._shunned:
                 self._backend.router.part(self.attempt.prefill, self.attempt.worker)
             self._shunned.add(self.attempt.prefill.id)
+            self._senders.append(self.attempt.prefill)
         else:
             self._shunned.add(failure.worker_id)
-        # The request may be what breaks its workers, so it gets to break only a few.
+        # The request may be what breaks its workers, so it gets to break only a few. A failed
+        # transfer whose sender lives broke nothing.
         harmful = sum(self._failures[kind] for kind in (Cause.LOST, Cause.INTERNAL, Cause.TRANSFER))
+        harmful -= sum(sender.connected for sender in self._senders)
         if harmful >= self._backend.settings.max_attempts or self._failures[Cause.MOVED] > MAX_MOVES:
             raise Unavailable(f"Gave up after {self.attempts} attempts. The last ended on {said}")
         self._backend.metrics.moves.labels(cause.value).inc()

@@ -103,7 +103,7 @@ async def test_a_prefill_worker_that_dies_is_replaced_on_its_port(rig):
 
 
 async def test_transfers_that_keep_failing_fall_back_to_one_worker(rig):
-    prefill, decode = await rig.pair()
+    prefill, decode = await rig.pair(max_attempts=1)
     decode.fail["fetch"] = "TRANSFER"
     answer = await rig.client.generate(**ASK)
     assert (list(answer.token_ids), answer.route.attempts, answer.route.transport) == (ANSWER, 3, "")
@@ -120,6 +120,17 @@ async def test_a_request_that_breaks_workers_gets_to_break_only_a_few(rig):
     error = await rig.refusal(**ASK)
     assert (error.code, "3 attempts" in error.details) == (StatusCode.UNAVAILABLE, True)
     assert sorted(len(worker.received("generate")) for worker in workers) == [0, 0, 1, 1, 1]
+
+
+async def test_a_failed_transfer_counts_against_a_request_once_its_sender_has_died(rig):
+    prefill, decode = await rig.pair(max_attempts=2)
+    prefill.stall_at = 0
+    call = asyncio.create_task(rig.refusal(**ASK))
+    await until(lambda: decode.received("fetch"))
+    decode.emit(next(iter(decode.attempts)), failed=pb.Failed(cause="CAUSE_TRANSFER"))
+    await until(lambda: len(decode.received("fetch")) == 2)
+    await prefill.die()
+    assert "after 2 attempts" in (await call).details
 
 
 async def test_a_workers_refusal_of_an_impossible_request_is_final(rig):
