@@ -63,7 +63,9 @@ class WorkerSettings(ServiceSettings):
     gpu_memory_utilization: float = flag(0.9, "Share of the GPU's memory to use.", minimum=0.01)
     max_num_seqs: int = flag(128, "Most requests in a step.", minimum=1)
     max_num_batched_tokens: int = flag(
-        0, "Most prompt tokens in a step. 0: 8192 on a GPU, 512 on a CPU.", minimum=0
+        0,
+        "Most prompt tokens in a step. 0: 8192 on a GPU, 512 on a CPU; less above 2 attention groups.",
+        minimum=0,
     )
     max_queue: int = flag(1024, "Most requests waiting on a worker. More are refused.", minimum=0)
     enable_prefix_caching: bool = flag(True, "Keep full pages for later prompts that start the same.")

@@ -120,7 +120,9 @@ def _limits(settings: WorkerSettings, spec: ModelSpec, device: torch.device) -> 
             f"Use {spec.max_positions} or less."
         )
     max_model_len = settings.max_model_len or spec.max_positions
-    chunk_tokens = settings.max_num_batched_tokens or CHUNK_TOKENS[device.type]
+    # Every attention group's chunk meets each rank's experts, and takes scratch memory there.
+    usual = max(PAGE_SIZE, 2 * CHUNK_TOKENS[device.type] // max(2, settings.data_parallel_size))
+    chunk_tokens = settings.max_num_batched_tokens or usual
     return Limits(
         pages=pages_for(chunk_tokens) + 1,
         max_model_len=max_model_len,
