@@ -15,6 +15,8 @@ from latentserve.models.checkpoint import Source, Stored
 
 FP8_BLOCK = 128
 NARROWEST_GROUP = 32
+ROWS_TO_TRANSPOSE = 256
+"""At a time, so that they stay in a CPU's cache."""
 
 
 @dataclass(frozen=True)
@@ -206,7 +208,9 @@ def find_format(source: Source, part: Part, quant: QuantSpec | None, dtype: torc
 
 
 def _put(held: Tensor, row: int, values: Tensor) -> None:
-    held[row : row + len(values)].copy_(values)
+    step = len(values) if held.stride(-1) == 1 else ROWS_TO_TRANSPOSE
+    for into, piece in zip(held[row : row + len(values)].split(step), values.split(step), strict=True):
+        into.copy_(piece)
 
 
 def _nibbles(words: Tensor) -> Tensor:

@@ -1,8 +1,8 @@
 """Tiny models at DeepSeek's real row widths, on the GPU's kernels.
 
 In 16 bits a near-tie flips an expert or a pick now and then, so no bound holds for every token. The
-typical token's error against float32 transformers must be no worse than that of the same precision on
-the CPU: transformers' own bf16 where it can run the case, and otherwise the torch twins.
+typical token's error against float32 transformers must be no worse than a peer's at the same precision:
+transformers' own bf16 where it can run the case, and otherwise the torch twins.
 """
 
 import dataclasses
@@ -21,12 +21,14 @@ pytestmark = pytest.mark.gpu
 
 TOKENS, CHUNKS = random_prompt(200), [30, 100, 50]
 REAL = dict(real_widths=True, initializer_range=0.05, num_attention_heads=16, num_key_value_heads=16)
+REAL |= dict(num_hidden_layers=2)
+SPARSE = REAL | dict(index_topk=64, agreeable=True)  # or flipped picks would snowball, and hide a fault
 MODELS = {
     "v2": REAL,
     "v3": REAL,
-    "v32": REAL | dict(index_topk=64, mtp=True),
+    "v32": SPARSE | dict(mtp=True),
     "llama": REAL | dict(num_key_value_heads=4),
-    "glm5": REAL | dict(index_topk=64, qk_nope_head_dim=192, v_head_dim=256),
+    "glm5": SPARSE | dict(indexer_types=["full", "shared"], qk_nope_head_dim=192, v_head_dim=256),
     "glm4": REAL | dict(num_attention_heads=20, num_key_value_heads=20, qk_nope_head_dim=192, v_head_dim=256),
 }
 
@@ -36,8 +38,8 @@ def assert_as_close(found, peer, exact):
     assert found.isfinite().all()
     for part in slice(sum(CHUNKS)), slice(sum(CHUNKS), None):
         ours, theirs = (((x - exact).norm(dim=1) / exact.norm(dim=1))[part].median() for x in (found, peer))
-        print(f"error {ours:.4f}, against {theirs:.4f} on the CPU")
-        assert ours < 1.5 * theirs < 0.5
+        print(f"error {ours:.4f}, against {theirs:.4f}")
+        assert ours < 1.5 * theirs < 0.2
 
 
 @pytest.mark.parametrize("kind", ["v2", "v32", "llama"])
@@ -65,16 +67,16 @@ def test_bf16_is_as_close_as_transformers_in_bf16(tiny, kind):
         ("v3", "int4", torch.bfloat16, "auto"),
     ],
 )
-def test_fp8_pages_are_as_close_as_on_the_cpu(tiny, kind, quant, dtype, kernels):
+def test_fp8_pages_are_as_close_as_with_the_twins(tiny, kind, quant, dtype, kernels):
     if kernels not in ("auto", "sm_80", "sm_86") and torch.cuda.get_device_capability() < (8, 9):
         pytest.skip("needs FP8 hardware")
     folder, draft = tiny(kind, **MODELS[kind], quant=quant), "mtp" in MODELS[kind]
     options, oracle = dict(dtype=dtype, kv="fp8", draft=draft), Oracle(folder)
     gpu = Driver(folder, device="cuda", target=find_target(torch.device("cuda"), kernels), **options)
-    cpu = Driver(folder, target=Target(arch=gpu.model.target.arch), **options)  # rounds activations alike
-    assert_as_close(gpu.logits(TOKENS, CHUNKS), cpu.logits(TOKENS, CHUNKS), oracle.logits(TOKENS))
+    twins = Driver(folder, device="cuda", target=Target(arch=gpu.model.target.arch), **options)
+    assert_as_close(gpu.logits(TOKENS, CHUNKS), twins.logits(TOKENS, CHUNKS), oracle.logits(TOKENS))
     if draft:
-        drafts = (driver.draft_logits(TOKENS, CHUNKS, queries=2) for driver in (gpu, cpu))
+        drafts = (driver.draft_logits(TOKENS, CHUNKS, queries=2) for driver in (gpu, twins))
         assert_as_close(*drafts, oracle.draft_logits(TOKENS))
 
 

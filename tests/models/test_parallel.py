@@ -30,6 +30,7 @@ PROMPTS, CHUNKS = [random_prompt(74, seed) for seed in range(4)], [3, 2, 67]
 AWQ, FP8 = dict(quant="awq", mtp=True, shard_size="1MB"), dict(quant="fp8", mtp=True)
 CASES = [  # kind, its options, (tensor size, data size, expert parallel), dummy weights
     ("v2", {}, (2, 1, False), False),
+    ("v2", {}, (1, 2, False), False),
     ("glm4", {}, (3, 1, True), False),  # 5 heads, 8 experts and the vocabulary all divide unevenly
     ("llama", {}, (2, 1, False), False),
     ("llama", {}, (4, 1, False), False),  # more ranks than key-value heads
