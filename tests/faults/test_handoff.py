@@ -140,6 +140,17 @@ def test_an_advertised_port_that_is_closed_costs_retries_and_status_says_so(rig)
     rig.gateways[0].kill()  # so that the next test need not wait for it to forget
 
 
+def test_failed_transfers_do_not_use_up_the_attempts(model):
+    with closed_port() as port, Rig(model, prefill=0) as rig:
+        expected = rig.expected(request())
+        rig.add("prefill", advertise_transfer=f"127.0.0.1:{port}")
+        rig.decode[0].controls.steps = 5
+        stream = rig.stream(request())
+        wait_until(lambda: rig.decode[0].controls.held)  # after two hand-offs failed, it does both jobs
+        rig.decode[0].kill()
+        assert same(stream.result(), expected) and stream.result().route.attempts == 4
+
+
 def test_a_pool_that_is_exactly_full_does_not_deadlock_and_overload_passes(model):
     with Rig(model, num_pages=8, max_model_len=448, max_queue=6) as rig:
         shapes = [(255, 8), (256, 8), (128, 70), (440, 8), (64, 8), (384, 8)]
