@@ -25,8 +25,8 @@ if TYPE_CHECKING:
 GIB = 1 << 30
 GBIT = 1e9 / 8
 # The workers' flags that bear on a plan, and go into its compose files.
-_SHARED = ("max_model_len", "dtype", "kv_cache_dtype", "gpu_memory_utilization")
-_NOT_PLANNED = flags.names(WorkerSettings) - {"model", "max_num_seqs", "max_num_batched_tokens", *_SHARED}
+_SHARED = ("max_model_len", "dtype", "kv_cache_dtype", "gpu_memory_utilization", "max_num_batched_tokens")
+_NOT_PLANNED = flags.names(WorkerSettings) - {"model", "max_num_seqs", *_SHARED}
 
 # Key: (label, format). Each figure is that of one deployment.
 _ROWS = {
@@ -107,7 +107,6 @@ def _deployment(pool: "Pool", worker: WorkerSettings) -> compose.Deployment:
         layout.data,
         pool.expert_parallel,
         worker.max_num_seqs if prefills else pool.batch,
-        pool.chunk_tokens,
     )
 
 

@@ -112,6 +112,12 @@ def _options(settings: WorkerSettings, spec: ModelSpec, placement: Placement, li
     return with_checked_kernels(options, spec, limits.queries)
 
 
+def prompt_chunk(settings: WorkerSettings, device_type: str) -> int:
+    """Every attention group's chunk meets each rank's experts, and takes scratch memory there."""
+    usual = max(PAGE_SIZE, 2 * CHUNK_TOKENS[device_type] // max(2, settings.data_parallel_size))
+    return settings.max_num_batched_tokens or usual
+
+
 def _limits(settings: WorkerSettings, spec: ModelSpec, device: torch.device) -> Limits:
     """With just enough pages for a rehearsal."""
     if settings.max_model_len > spec.max_positions:
@@ -120,9 +126,7 @@ def _limits(settings: WorkerSettings, spec: ModelSpec, device: torch.device) -> 
             f"Use {spec.max_positions} or less."
         )
     max_model_len = settings.max_model_len or spec.max_positions
-    # Every attention group's chunk meets each rank's experts, and takes scratch memory there.
-    usual = max(PAGE_SIZE, 2 * CHUNK_TOKENS[device.type] // max(2, settings.data_parallel_size))
-    chunk_tokens = settings.max_num_batched_tokens or usual
+    chunk_tokens = prompt_chunk(settings, device.type)
     return Limits(
         pages=pages_for(chunk_tokens) + 1,
         max_model_len=max_model_len,

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from itertools import product
 from pathlib import Path
 
-from latentserve.engine.build import CHUNK_TOKENS
+from latentserve.engine.build import prompt_chunk
 from latentserve.errors import ConfigError
 from latentserve.model_spec import ModelSpec
 from latentserve.page_hash import pages_for
@@ -20,7 +20,6 @@ from latentserve.settings import WorkerSettings
 SIZES = (1, 2, 4, 8, 16, 32, 64)
 # More ranks fail more often, and more groups make each prompt slower, so they must be this much faster.
 LATER_MUST_GAIN = 1.05
-SMALLEST_CHUNK = 512
 
 
 @dataclass(frozen=True)
@@ -39,7 +38,6 @@ class Pool:
     role: str
     costs: Costs
     pages: int  # of each attention group
-    chunk_tokens: int
     batch: int  # requests in a group's decode step, or tokens in its prefill step
     step: Step
     requests_per_second: float
@@ -88,19 +86,12 @@ def choose(
     return replace(best, pools=tuple(sorted(best.pools, key=lambda pool: pool.role != "prefill")))
 
 
-def _chunk_tokens(settings: WorkerSettings, groups: int) -> int:
-    """The experts take all attention groups' chunks at once, so many groups get small ones."""
-    usual = CHUNK_TOKENS["cuda"]
-    return settings.max_num_batched_tokens or min(usual, max(SMALLEST_CHUNK, 2 * usual // groups))
-
-
 def _memories(
     folder: Path, spec: ModelSpec, settings: WorkerSettings
 ) -> Iterator[tuple[tuple[int, int], Memory]]:
     for tensor, data in product(SIZES, SIZES if spec.experts else (1,)):
         if tensor * data <= SIZES[-1]:
             sized = replace(settings, tensor_parallel_size=tensor, data_parallel_size=data)
-            sized = replace(sized, max_num_batched_tokens=_chunk_tokens(settings, data))
             with suppress(ConfigError):  # the model cannot be cut this way
                 memory = rank_memory(folder, spec, replace(sized, enable_expert_parallel=bool(spec.experts)))
                 yield (tensor, data), memory
@@ -123,11 +114,11 @@ def _candidates(
 
 
 def _prefill(costs: Costs, pages: int, settings: WorkerSettings, demand: Demand) -> Pool:
-    chunk = _chunk_tokens(settings, costs.layout.data)
+    chunk = prompt_chunk(replace(settings, data_parallel_size=costs.layout.data), "cuda")
     tokens = min(chunk, demand.input_len * settings.max_num_seqs)
     step = costs.prefill(tokens, demand.input_len)
     rate = costs.layout.data * tokens / demand.input_len / step.seconds
-    return Pool("prefill", costs, pages, chunk, tokens, step, rate)
+    return Pool("prefill", costs, pages, tokens, step, rate)
 
 
 def _decode(costs: Costs, pages: int, settings: WorkerSettings, demand: Demand) -> Pool:
@@ -140,7 +131,7 @@ def _decode(costs: Costs, pages: int, settings: WorkerSettings, demand: Demand) 
     batch = max(1, quick)
     step = costs.decode(batch, context)
     rate = costs.layout.data * batch / demand.output_len / step.seconds
-    return Pool("decode", costs, pages, _chunk_tokens(settings, costs.layout.data), batch, step, rate)
+    return Pool("decode", costs, pages, batch, step, rate)
 
 
 def _fill(candidates: list[Pool], gpus: int) -> Plan:

@@ -28,7 +28,6 @@ class Deployment:
     data: int
     expert_parallel: bool
     max_num_seqs: int
-    max_num_batched_tokens: int
 
     @property
     def ranks(self) -> int:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 
-from latentserve.engine.build import CHUNK_TOKENS
+from latentserve.engine.build import prompt_chunk
 from latentserve.engine.sizing import CUDA_OVERHEAD_BYTES
 from latentserve.kernels.target import Target
 from latentserve.model_spec import ModelSpec
@@ -59,7 +59,7 @@ def rank_memory(folder: Path, spec: ModelSpec, settings: WorkerSettings) -> Memo
     values = ACTIVATION_STATES * spec.hidden_size
     if experts := spec.experts:  # every rank has scratch for all picks of every attention group's tokens
         values += data * (experts.active * (spec.hidden_size + experts.width) + 2 * spec.hidden_size)
-    activations = 2 * values * (settings.max_num_batched_tokens or CHUNK_TOKENS["cuda"])
+    activations = 2 * values * prompt_chunk(settings, "cuda")
     return Memory(
         footprint.weight_bytes, footprint.page_bytes, activations, settings.num_pages or pages_for(longest)
     )

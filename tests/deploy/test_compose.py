@@ -75,8 +75,8 @@ def test_the_cpu_files_own_commands_serve_a_request(model, tmp_path):
 @pytest.mark.slow
 def test_a_fleet_of_two_node_deployments_serves_and_outlives_a_killed_rank(model, tmp_path):
     deployments = [
-        compose.Deployment("prefill", "h100", 2, 1, False, 8, 512),
-        compose.Deployment("decode", "h20", 1, 2, True, 8, 512),
+        compose.Deployment("prefill", "h100", 2, 1, False, 8),
+        compose.Deployment("decode", "h20", 1, 2, True, 8),
     ]
     parts = compose.pack(deployments, gpus_per_host=1)
     compose.write(compose.render(parts, model, {"max_model_len": 1024, "kv_cache_dtype": "auto"}), tmp_path)

@@ -90,7 +90,7 @@ def test_tensor_parallel_traffic_is_two_ring_sums_a_layer():
 
 def test_deployments_on_one_host_share_no_gpu_and_no_port():
     sizes = [("decode", 1, 1), ("prefill", 2, 1), ("decode", 1, 4), ("decode", 1, 1), ("decode", 16, 1)]
-    parts = compose.pack([compose.Deployment(role, "h20", t, d, True, 8, 512) for role, t, d in sizes], 8)
+    parts = compose.pack([compose.Deployment(role, "h20", t, d, True, 8) for role, t, d in sizes], 8)
     files = compose.render(parts, "org/model", {"max_model_len": 64})
     services = yaml.safe_load(files["h20-2.yaml"])["services"].values()
     gpus = [
@@ -105,7 +105,7 @@ def test_deployments_on_one_host_share_no_gpu_and_no_port():
 
 def test_a_folders_name_reaches_the_container_as_text(tmp_path):
     (folder := tmp_path / 'my $HOME #model: "x"').mkdir()
-    parts = compose.pack([compose.Deployment("decode", "h20", 1, 1, False, 8, 512)], 8)
+    parts = compose.pack([compose.Deployment("decode", "h20", 1, 1, False, 8)], 8)
     compose.write(files := compose.render(parts, str(folder), {"max_model_len": 64}), tmp_path)
     with pytest.raises(ConfigError, match="from before"):
         compose.write(files, tmp_path)
