@@ -3,10 +3,10 @@
 import argparse
 import os
 import platform
-from importlib import metadata
 from typing import TYPE_CHECKING, get_args
 
 from latentserve.cli import doctor_ranks
+from latentserve.cli.main import version
 from latentserve.errors import ConfigError
 from latentserve.settings import KVCacheDtype
 
@@ -32,7 +32,7 @@ def run(args: argparse.Namespace) -> int:
     devices = _devices(args.device)
     if "LOCAL_RANK" in os.environ:  # under torchrun, each rank examines its own GPU
         devices = [devices[int(os.environ["LOCAL_RANK"]) % len(devices)]]
-    versions = ", ".join(f"{name} {_version(name)}" for name in ("latentserve", "torch", "triton"))
+    versions = ", ".join(f"{name} {version(name)}" for name in ("latentserve", "torch", "triton"))
     print(f"Python {platform.python_version()}, {versions}")
     healthy = [_examine(device, args) for device in devices]
     ranks = sum(device.type == "cuda" for device in devices) if args.ranks is None else args.ranks
@@ -95,10 +95,3 @@ def _describe(device: "torch.device") -> str:
         f"{gpu.name}, sm_{gpu.major}{gpu.minor}, {gpu.multi_processor_count} multiprocessors, "
         f"{gpu.total_memory / 2**30:.0f} GiB, CUDA {torch.version.cuda}"
     )
-
-
-def _version(package: str) -> str:
-    try:
-        return metadata.version(package)
-    except metadata.PackageNotFoundError:
-        return "not installed"

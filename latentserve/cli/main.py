@@ -46,7 +46,7 @@ def parser_for(chosen: str) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="latentserve", description="Split prefill/decode serving over FP8 latent pages."
     )
-    parser.add_argument("--version", action="version", version=_version())
+    parser.add_argument("--version", action="version", version=version("latentserve"))
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
     for name, (module_name, summary) in COMMANDS.items():
         command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
@@ -64,8 +64,8 @@ def hyphenate(argv: Sequence[str]) -> list[str]:
     return [*flags, *argv[end:]]
 
 
-def _version() -> str:
+def version(package: str) -> str:
     try:
-        return metadata.version("latentserve")
+        return metadata.version(package)
     except metadata.PackageNotFoundError:
         return "not installed"
