@@ -1,3 +1,4 @@
+# mypy: disable-error-code="assignment,attr-defined"
 """The Gluon kernels behind `few_heads.py`: one warpgroup attends to a piece, a tile at a time."""
 
 from typing import Any

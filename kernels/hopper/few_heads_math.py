@@ -1,3 +1,4 @@
+# mypy: disable-error-code="assignment,attr-defined"
 """The two matrix products of `few_heads.py`, over a tile in shared memory.
 
 Rows are the matrix instruction's 64 rows and (query, head) pairs are its columns, so no head is padded

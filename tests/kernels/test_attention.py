@@ -29,11 +29,14 @@ from tests.kernels.attention_cases import (
     scale_of,
     sparse,
 )
+from tests.kernels.harness import FULL
 
-GPU = [
+VARIANTS = [
     pytest.param(name, marks=pytest.mark.gpu)
     for name in ("auto", "portable", *map("sm_{}".format, SHARED_MEMORY))
 ]
+GPU = VARIANTS if FULL else [variant for variant in VARIANTS if variant.values[0] in ("auto", "sm_80")]
+"""Compiling takes seconds a kernel, so by default the other variants get one test."""
 LENGTHS = [130, 0, 1, 64, 577, 0]
 
 
@@ -80,6 +83,12 @@ def check_shape(target, device, dtype, storage, heads, queries=1, widths=(512, 6
 @pytest.mark.parametrize("heads", [16, 128])
 def test_every_type_of_page_and_query(natively, dtype, storage, heads):
     natively(check_shape, dtype, storage, heads)
+
+
+@pytest.mark.parametrize("natively", VARIANTS, indirect=True)
+@pytest.mark.parametrize("heads", [16, 128])
+def test_every_gpus_variant(natively, heads):
+    natively(check_shape, BF16, E4M3, heads)
 
 
 @pytest.mark.parametrize("heads", [1, 3, 8, 20, 32, 64, 100])
