@@ -14,7 +14,6 @@ import json
 import multiprocessing
 import os
 import random
-import socket
 import statistics
 import subprocess
 import sys
@@ -29,6 +28,7 @@ import psutil
 import uvloop
 
 from latentserve import security
+from latentserve.cli.processes import free_port
 from latentserve.client import AsyncClient, CallFailed, Client
 from latentserve.kvtransfer.ledger import Ledger
 from latentserve.kvtransfer.records import WorkerRecord
@@ -152,11 +152,6 @@ def read_streams(
 
     uvloop.run(read_all())
     return sum(counts), len(counts), delays
-
-
-def free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
 
 
 @contextmanager

@@ -20,7 +20,7 @@ class ChatTemplate:
         environment = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=[jinja2.ext.loopcontrols, _GenerationTag]
         )
-        environment.filters["tojson"] = _to_json
+        environment.filters["tojson"] = to_json
         environment.globals.update(named_tokens, raise_exception=_refuse, strftime_now=_now)
         try:
             self._template = environment.from_string(source)
@@ -102,8 +102,8 @@ class _GenerationTag(jinja2.ext.Extension):
         return parser.parse_statements(("name:endgeneration",), drop_needle=True)
 
 
-def _to_json(value: Any, **options: Any) -> str:
-    """Jinja's own filter escapes HTML and sorts keys."""
+def to_json(value: Any, **options: Any) -> str:
+    """JSON as models saw it in training. Jinja's own filter escapes HTML and sorts keys."""
     return json.dumps(value, **{"ensure_ascii": False, **options})
 
 

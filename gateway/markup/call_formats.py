@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NoReturn
 
+from latentserve.gateway.chat_template import to_json
 from latentserve.gateway.query import ToolCall
 
 
@@ -69,10 +70,6 @@ def _write_invoke(call: ToolCall) -> str:
 
 def _read_json_line(text: str) -> ToolCall | None:
     return _reader(_JSON_LINE)(text) if _is_json(text) else None
-
-
-def to_json(value: object) -> str:
-    return json.dumps(value, ensure_ascii=False)
 
 
 def _is_json(text: str) -> bool:

@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from latentserve.errors import ConfigError, InvalidRequest
-from latentserve.gateway.chat_template import ChatTemplate, find_template
+from latentserve.gateway.chat_template import ChatTemplate, find_template, to_json
 from latentserve.gateway.markup import v32_prompt
 from latentserve.gateway.markup.call_formats import (
     CALL_BEGIN,
@@ -16,7 +16,6 @@ from latentserve.gateway.markup.call_formats import (
     FORMATS,
     SEPARATOR,
     CallFormat,
-    to_json,
 )
 from latentserve.gateway.markup.parser import END_THINK, THINK, Layout
 from latentserve.gateway.query import Message, Query, Tool, ToolCall

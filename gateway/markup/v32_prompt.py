@@ -5,9 +5,9 @@ from itertools import groupby
 from typing import Any
 
 from latentserve.errors import InvalidRequest
-from latentserve.gateway.chat_template import describe
+from latentserve.gateway.chat_template import describe, to_json
 from latentserve.gateway.limits import parse_object
-from latentserve.gateway.markup.call_formats import DSML, FORMATS, to_json
+from latentserve.gateway.markup.call_formats import DSML, FORMATS
 from latentserve.gateway.markup.parser import END_THINK, THINK
 from latentserve.gateway.query import Message, Tool, ToolCall
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from latentserve.errors import InvalidRequest
 from latentserve.gateway import limits
-from latentserve.gateway.markup.call_formats import to_json
+from latentserve.gateway.chat_template import to_json
 from latentserve.gateway.openai.fields import Fields, each, typed
 from latentserve.gateway.query import Message, Query, Tool, ToolCall
 

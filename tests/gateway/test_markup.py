@@ -7,9 +7,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from latentserve.errors import ConfigError, InvalidRequest
+from latentserve.gateway.chat_template import to_json
 from latentserve.gateway.intake import Intake
 from latentserve.gateway.markup import v32_prompt
-from latentserve.gateway.markup.call_formats import CALL_BEGIN, DSML, FORCED, FORMATS, SEPARATOR, to_json
+from latentserve.gateway.markup.call_formats import CALL_BEGIN, DSML, FORCED, FORMATS, SEPARATOR
 from latentserve.gateway.markup.parser import Layout, Parser
 from latentserve.gateway.query import Delta, Message, Query, Tool, ToolCall
 from latentserve.gateway.settings import GatewaySettings

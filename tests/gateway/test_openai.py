@@ -3,6 +3,7 @@
 import asyncio
 import io
 import json
+import random
 
 import aiohttp
 import openai
@@ -246,6 +247,40 @@ async def test_errors_have_openais_shape_and_status(rig):
         await client.completions.create(model="org/m", prompt="a", stream=True)
     assert [model.id async for model in client.models.list()] == ["org/m"]
     assert (await client.models.retrieve("org/m")).max_model_len == 4096
+
+
+ODD = [None, True, -1, 0, 2.5, 10**30, float("inf"), "", "x", "\x00{{", [], [[]], [None], [-1], {}, {"a": {}}]
+
+
+def mutated(value, chance):
+    """`value` with one part, at any depth, replaced by something odd."""
+    if not isinstance(value, dict | list) or not value or chance.random() < 0.15:
+        return chance.choice(ODD)
+    key, copy = chance.choice(list(value) if isinstance(value, dict) else range(len(value))), value.copy()
+    copy[key] = mutated(value[key], chance)
+    return copy
+
+
+async def test_no_mangled_body_is_an_internal_error(rig):
+    await connect(rig, **PARSERS)
+    rig.say("a")
+    call = {"id": "c", "type": "function", "function": {"name": "clock", "arguments": "{}"}}
+    messages = [{"role": "assistant", "content": [{"type": "text", "text": "a"}], "tool_calls": [call]}, *HI]
+    schema = {"type": "json_schema", "json_schema": {"schema": CITY}}
+    named = {"type": "function", "function": {"name": "weather"}}
+    common = {"n": 1, "seed": 1, "top_k": 1, "stop": ["z"], "logit_bias": {"1": 1}, "stop_token_ids": [1]}
+    bodies = [
+        ("chat/completions", {"messages": messages, "tools": TOOLS, "tool_choice": named, **THINKING}),
+        ("chat/completions", {"messages": messages, "tools": TOOLS, "response_format": schema}),
+        ("completions", {"prompt": [[1, 2], "a"], "echo": True, "logprobs": 1, "max_tokens": 2, **common}),
+    ]
+    chance, statuses = random.Random(0), set()
+    async with aiohttp.ClientSession(f"{rig.url}/v1/") as http:
+        for path, body in bodies * 100:
+            reply = await http.post(path, json=(sent := mutated(body, chance)))
+            assert reply.status in (200, 400), sent
+            statuses.add(reply.status)
+    assert statuses == {200, 400}
 
 
 async def test_a_failure_in_mid_stream_is_an_error_and_not_a_short_answer(rig):
