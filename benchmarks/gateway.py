@@ -237,6 +237,8 @@ def main() -> None:
         for front, rate in itertools.product(arguments.fronts, arguments.rates):
             pace[:] = arguments.streams / rate, 1
             print(f"{front:5} {rate:8} {measure_rate(arguments, gateway, front, ports[front])}", flush=True)
+            # A request through the same links comes back once the cancelled streams' backlog is gone.
+            client.generate(prompt="a", max_tokens=2, ignore_eos=True)
         measure_growth(client, gateway, pace)
 
 
