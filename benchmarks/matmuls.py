@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 
 from benchmarks.kernels import CARDS, distance, measure
+from benchmarks.kernels_cells import normal
 from latentserve.errors import ConfigError
 from latentserve.kernels.experts import expert_mlp
 from latentserve.kernels.linear import linear
@@ -37,10 +38,6 @@ class Work:
     flops: int
     bound: float = BOUND
     peer_shapes: tuple[tuple[int, int, int], ...] = ()  # tokens, out, in
-
-
-def normal(*shape: int) -> Tensor:
-    return torch.randn(shape, device="cuda", dtype=torch.bfloat16)
 
 
 def random_weight(kind: str, *shape: int) -> Weight:

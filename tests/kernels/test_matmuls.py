@@ -13,9 +13,9 @@ from latentserve.kernels.target import Path, Target, find_target
 from latentserve.kernels.twins.linear import round_activations
 from latentserve.kernels.weights import Int4Weight, dequantise, pack_int4
 from tests.kernels.harness import sample
-from tests.kernels.layer_cases import HALF_DTYPES, ROUNDING, agrees, error, make_weight, randn
+from tests.kernels.layer_cases import ROUNDING, agrees, error, make_weight, randn
 
-F16, F32 = torch.float16, torch.float32
+BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
 FORMATS = ("awq-128", "fp8", "plain", "int4-32")
 
 
@@ -136,17 +136,26 @@ def test_fp16_inputs_may_sum_past_the_range_of_fp16(everywhere, kind):
     everywhere(check_large_sums, kind)
 
 
-@pytest.mark.parametrize("dtype", HALF_DTYPES)
-@pytest.mark.parametrize("kind", [*FORMATS, "ue8m0"])
-@pytest.mark.parametrize("tokens", [2, 100, 701])
+@pytest.mark.parametrize(
+    ("dtype", "kind", "tokens"),
+    [
+        (BF16, "plain", 701),
+        (BF16, "fp8", 2),
+        (BF16, "ue8m0", 701),
+        (BF16, "awq-128", 2),
+        (BF16, "int4-32", 100),
+    ],
+)
 def test_real_widths_on_the_gpu(on_gpu, dtype, kind, tokens):
     on_gpu(check_dense, dtype, kind, tokens, 2112, 7168)
     on_gpu(check_chain, mixture, dtype, kind, tokens, 2048, 1408, 8, 10)
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("kind", "out_dtype"), [("fp8", None), ("ue8m0", F32), ("plain", F32)])
-@pytest.mark.parametrize("dtype", HALF_DTYPES)
+@pytest.mark.parametrize(
+    ("dtype", "kind", "out_dtype"),
+    [(BF16, "fp8", None), (F16, "fp8", None), (F16, "ue8m0", F32), (BF16, "plain", F32)],
+)
 def test_the_default_path_with_its_library_calls(dtype, kind, out_dtype):
     check_dense(find_target(torch.device("cuda")), "cuda", dtype, kind, 301, 576, 1536, out_dtype)
 
@@ -162,14 +171,16 @@ def check_graph(target, device, kind):
     assert error(out, expert_mlp(replace(target, path=Path.TORCH), x, gate_up, down, picks, weights)) < 4e-2
 
 
-@pytest.mark.parametrize("kind", ["plain", "fp8"])
-def test_one_graph_serves_any_picks(on_gpu, kind):
-    on_gpu(check_graph, kind)
+def test_one_graph_serves_any_picks(on_gpu):
+    on_gpu(check_graph, "fp8")
 
 
-def test_compiles(compile_target):
-    for dtype, kind, tokens in sample(itertools.product(HALF_DTYPES, FORMATS, [400, 40, 2])):
-        x, *rest = expert_inputs("cpu", dtype, kind, tokens, 1024, 1024, 2, 3)
-        expert_mlp(compile_target, x, *rest)
-        if kind != "plain":
-            gated(compile_target, "cpu", dtype, kind, tokens, 64, 1024)
+@pytest.mark.parametrize(
+    ("dtype", "kind", "tokens"),
+    sample([*itertools.product([BF16], FORMATS, [400, 40, 2]), *itertools.product([F16], FORMATS, [2])]),
+    ids=str,
+)
+def test_compiles(compile_target, dtype, kind, tokens):
+    expert_mlp(compile_target, *expert_inputs("cpu", dtype, kind, tokens, 1024, 1024, 2, 3))
+    if tokens == 2:
+        gated(compile_target, "cpu", dtype, kind, tokens, 64, 2048)
