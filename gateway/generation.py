@@ -23,6 +23,7 @@ MAX_UNREAD_TOKENS = 8192
 MAX_MOVES = 64  # a worker gives a request back unharmed when it drains, or when pages run short
 TRANSFER_FAILURES_BEFORE_LOCAL = 2
 PAUSE_SECONDS = 0.1  # before asking workers that have just refused
+RECONNECT_WAIT_SECONDS = 1.5  # for lost workers to turn out alive, before a request is given up
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,7 @@ class Generation:
         self._news = asyncio.Event()
         self._failures: Counter[Cause] = Counter()
         self._senders: list[Link] = []  # of the transfers that failed
+        self._cut_off: set[str] = set()  # workers whose connections ended under an attempt
         self._shunned: set[str] = set()
         self._refused: set[str] = set()  # by workers with a full queue
         self._task = asyncio.create_task(self._run())
@@ -152,16 +154,32 @@ class Generation:
             self._senders.append(self.attempt.prefill)
         else:
             self._shunned.add(failure.worker_id)
-        # The request may be what breaks its workers, so it gets to break only a few. A failed
-        # transfer whose sender lives broke nothing.
-        harmful = sum(self._failures[kind] for kind in (Cause.LOST, Cause.INTERNAL, Cause.TRANSFER))
-        harmful -= sum(sender.connected for sender in self._senders)
-        if harmful >= self._backend.settings.max_attempts or self._failures[Cause.MOVED] > MAX_MOVES:
+        link = self._backend.fleet.links.get(failure.worker_id)
+        if cause is Cause.LOST and link and not link.connected:
+            self._cut_off.add(link.id)
+        if await self._broke_too_many() or self._failures[Cause.MOVED] > MAX_MOVES:
             raise Unavailable(f"Gave up after {self.attempts} attempts. The last ended on {said}")
         self._backend.metrics.moves.labels(cause.value).inc()
         self._log.warning("Trying again after %d tokens (%s) on %s", len(self._output), cause.value, said)
         if cause is Cause.MOVED and self._failures[cause] > 1:
             await asyncio.sleep(PAUSE_SECONDS)
+
+    async def _broke_too_many(self) -> bool:
+        """The request may be what breaks its workers, so it gets to break only a few.
+
+        A failed transfer whose sender lives broke nothing. Nor, once for each worker, did a lost
+        connection that comes back: a gateway that was paused finds all of its connections gone.
+        """
+        fleet, deadline = self._backend.fleet, time.monotonic() + RECONNECT_WAIT_SECONDS
+        while True:
+            absent = self._cut_off - {link.id for link in fleet.ready()}
+            harmful = sum(self._failures[kind] for kind in (Cause.LOST, Cause.INTERNAL, Cause.TRANSFER))
+            harmful -= sum(sender.connected for sender in self._senders) + len(self._cut_off - absent)
+            if harmful < self._backend.settings.max_attempts:
+                return False
+            if not absent or (left := deadline - time.monotonic()) <= 0:
+                return True
+            await fleet.changed(left)
 
     async def _weigh_refusal(self, failure: Failure) -> None:
         assert self.attempt

@@ -57,6 +57,21 @@ def test_a_dead_gateways_requests_end_within_a_lease_and_another_serves(rig, fau
     stream.cancel()
 
 
+@pytest.mark.slow
+def test_a_gateway_that_was_frozen_does_not_blame_its_requests_for_the_dropped_links(rig):
+    # All its links have gone at once, so a request can meet several before the gateway knows.
+    gateway, fields = rig.add("gateway", max_attempts=1), request(max_tokens=200)
+    expected = rig.expected(fields)
+    rig.decode[0].controls.step_seconds = 0.1
+    stream = rig.stream(fields, gateway)
+    stream.wait_for(2)
+    gateway.pause()
+    assert rig.lasting_leaks() == []
+    rig.decode[0].controls.free()
+    gateway.resume()
+    assert same(stream.result(), expected) and stream.result().route.attempts > 1
+
+
 @pytest.mark.parametrize("patience", [30, 0.1])
 def test_sigterm_on_a_gateway_finishes_a_stream_or_fails_it_clearly(rig, patience):
     gateway = rig.add("gateway", drain_timeout=patience)
