@@ -118,7 +118,9 @@ class Bench:
     def _weights_read(self, run: Callable[[], None], draft: bool) -> int:
         with mock.patch.object(mlp, "expert_mlp", wraps=mlp.expert_mlp) as calls:
             run()
-        total = self.weights[draft] - self.model.rope_table.nbytes + draft * weight_bytes(self.model.head)
+        total = (
+            self.weights[draft] - self.model.rope_table.nbytes + draft * weight_bytes(self.model.head.weight)
+        )
         total -= 0 if self.spec.tied_embeddings else self.model.embedding.nbytes
         for _, _, gate_up, down, picks, _ in (call.args for call in calls.call_args_list):
             unused = 1 - len(picks.unique()) / down.shape[0]

@@ -9,12 +9,17 @@ from latentserve.kernels.target import Target
 MIN_SCALE = 2.0**-100
 """Keeps an all-zero row's scale, and its reciprocal, normal float32 numbers."""
 
+# As Python numbers, these would be converted in every call, which costs as much as a small operation.
+_MANTISSA, _EXPONENT = torch.tensor([0x7FFFFF, 0x7F800000], dtype=torch.int32)
+_TIMES_128, _FP16_FIELDS = torch.tensor([128, ~0x4000], dtype=torch.int16)
+_REBIAS = torch.tensor(256, dtype=torch.float32)
+
 
 def quantise(values: Tensor, storage: torch.dtype) -> tuple[Tensor, Tensor]:
     """FP8 codes, and per row the least power of two that brings every value within range."""
     values = values.float()
     needed = (values.abs().amax(-1, keepdim=True) * (1 / torch.finfo(storage).max)).clamp_min(MIN_SCALE)
-    scale = ((needed.view(torch.int32) + 0x7FFFFF) & 0x7F800000).view(torch.float32)
+    scale = needed.view(torch.int32).add_(_MANTISSA).bitwise_and_(_EXPONENT).view(torch.float32)
     return (values / scale).to(storage), scale
 
 
@@ -35,8 +40,8 @@ def unpack(layout: RowLayout, packed: Tensor) -> tuple[Tensor, Tensor]:
     values, scales, rope = _parts(layout, packed)
     if layout.storage == torch.float8_e4m3fn:
         # A CPU converts e4m3 one value at a time. Moved into fp16's fields, the bits are 1/256 of it.
-        values = values.view(torch.int8).short().mul_(128).bitwise_and_(~0x4000).view(torch.float16)
-        latent = values.float().mul_(256)
+        values = values.view(torch.int8).short().mul_(_TIMES_128).bitwise_and_(_FP16_FIELDS)
+        latent = values.view(torch.float16).float().mul_(_REBIAS)
     else:
         latent = values.float()
     if layout.scales == 1:

@@ -4,7 +4,6 @@ import torch
 from torch import Tensor
 
 from latentserve.errors import ConfigError
-from latentserve.kernels.linear import linear
 from latentserve.kernels.norms import add_rms_norm, rms_norm
 from latentserve.model_spec import LatentSpec
 from latentserve.models.context import Context
@@ -40,7 +39,10 @@ class DraftLayer(Layer):
         super().__init__(loader, spec.layers, plane, storage)
         self.token_norm = loader.vector(f"{name}.enorm.weight", hidden)
         self.state_norm = loader.vector(f"{name}.hnorm.weight", hidden)
-        self.mix = loader.matrix(part(f"{name}.eh_proj", hidden, 2 * hidden, loader.ranks.share(hidden)))
+        self.mix = loader.linear(
+            part(f"{name}.eh_proj", hidden, 2 * hidden, loader.ranks.share(hidden)),
+            out_dtype=loader.residual_dtype,
+        )
         self.final_norm = loader.vector(f"{name}.shared_head.norm.weight", hidden)
 
 
@@ -53,7 +55,8 @@ class Decoder:
         self.residual_dtype = loader.residual_dtype
         self.vocabulary = self.ranks.share(spec.vocab_size)
         shape = spec.vocab_size, spec.hidden_size, self.vocabulary
-        self.embedding = loader.plain(part("model.embed_tokens", *shape))
+        embedding = part("model.embed_tokens", *shape)
+        self.embedding = loader.plain(embedding)
         self.planes: tuple[Plane, ...] = ()
         self.layers = []
         for layer in range(spec.layers):
@@ -61,7 +64,11 @@ class Decoder:
             self.planes += tuple(self.layers[-1].attention.planes)
         self.final_norm = loader.vector("model.norm.weight", spec.hidden_size)
         tied = spec.tied_embeddings and "lm_head.weight" not in loader.source
-        self.head = self.embedding if tied else loader.matrix(part("lm_head", *shape))
+        self.head = (
+            loader.linear(embedding, weight=self.embedding)
+            if tied
+            else loader.linear(part("lm_head", *shape))
+        )
         if draft:
             self.draft_layer = DraftLayer(loader, len(self.planes), storage)
             self.planes += tuple(self.draft_layer.attention.planes)
@@ -71,15 +78,13 @@ class Decoder:
         return self._run(self._embed(step.token_ids), self.layers, self.final_norm, context)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return self._join_columns(linear(self.target, hidden, self.head), self.spec.vocab_size)
+        return self._join_columns(self.head(hidden), self.spec.vocab_size)
 
     def draft(self, step: Step, hidden: Tensor) -> Tensor:
         layer, eps = self.draft_layer, self.spec.norm_eps
         token = rms_norm(self.target, self._embed(step.token_ids), layer.token_norm, eps)
         both = torch.cat([token, rms_norm(self.target, hidden, layer.state_norm, eps)], 1)
-        x = self._join_columns(
-            linear(self.target, both, layer.mix, self.residual_dtype), self.spec.hidden_size
-        )
+        x = self._join_columns(layer.mix(both), self.spec.hidden_size)
         context = Context(step, self.target, self.ranks, self.rope_table, skip=1)
         return self._run(x, [layer], layer.final_norm, context)
 

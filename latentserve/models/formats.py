@@ -15,8 +15,6 @@ from latentserve.models.checkpoint import Source, Stored
 
 FP8_BLOCK = 128
 NARROWEST_GROUP = 32
-ROWS_TO_TRANSPOSE = 256
-"""At a time, so that they stay in a CPU's cache."""
 
 
 @dataclass(frozen=True)
@@ -58,8 +56,6 @@ class Plain:
         return (Stored(f"{part.module}.weight", (part.outputs, part.inputs), torch.bfloat16),)
 
     def empty(self, shape: tuple[int, ...], matrices: Matrices, device: torch.device) -> Weight:
-        if device.type == "cpu" and self.dtype == torch.float32:  # MKL reads this order about 15% faster
-            return torch.empty(*shape[:-2], shape[-1], shape[-2], dtype=self.dtype).mT
         return torch.empty(shape, dtype=self.dtype, device=device)
 
     def fill(self, source: Source, part: Part, weight: Tensor, row: int) -> None:
@@ -208,9 +204,7 @@ def find_format(source: Source, part: Part, quant: QuantSpec | None, dtype: torc
 
 
 def _put(held: Tensor, row: int, values: Tensor) -> None:
-    step = len(values) if held.stride(-1) == 1 else ROWS_TO_TRANSPOSE
-    for into, piece in zip(held[row : row + len(values)].split(step), values.split(step), strict=True):
-        into.copy_(piece)
+    held[row : row + len(values)].copy_(values)
 
 
 def _nibbles(words: Tensor) -> Tensor:

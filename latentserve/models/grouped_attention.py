@@ -12,7 +12,6 @@ from torch import Tensor
 
 from latentserve.errors import ConfigError
 from latentserve.kernels.layout import RowLayout
-from latentserve.kernels.linear import linear
 from latentserve.kernels.rope import rotate
 from latentserve.kernels.rows import read_rows, write_rows
 from latentserve.model_spec import GroupedSpec
@@ -29,7 +28,7 @@ class GroupedAttention:
         spec, ranks, name = loader.spec, loader.ranks, f"model.layers.{layer}.self_attn"
         assert isinstance(spec.attention, GroupedSpec)
         self.target, self.plane, self.scale = loader.target, plane, spec.softmax_scale
-        self.dtype, self.out_dtype = loader.dtype, loader.residual_dtype
+        self.dtype = loader.dtype
         self.width, self.kv_heads = spec.rope.width, spec.attention.kv_heads
         self.layout = RowLayout(self.width, self.width, storage)
         self.planes = [Plane(f"rows.{layer}", self.kv_heads * PAGE_SIZE * self.layout.row_bytes)]
@@ -54,7 +53,10 @@ class GroupedAttention:
             part(f"{name}.k_proj", self.kv_heads * self.width, hidden),
             part(f"{name}.v_proj", self.kv_heads * self.width, hidden),
         )
-        self.output = loader.matrix(part(f"{name}.o_proj", hidden, spec.heads * self.width, columns=queries))
+        self.output = loader.linear(
+            part(f"{name}.o_proj", hidden, spec.heads * self.width, columns=queries),
+            out_dtype=loader.residual_dtype,
+        )
 
     def __call__(self, x: Tensor, context: Context) -> Tensor:
         step, rows = context.step, context.rows(self.plane, self.layout)
@@ -77,7 +79,7 @@ class GroupedAttention:
                 F.pad(q, (self.width, 0)).flatten(0, 1), rows, self.layout, decodes, self.scale
             )
             out = out.view(q.shape).transpose(1, 2)
-        return context.ranks.add_up(linear(self.target, out.reshape(len(x), -1), self.output, self.out_dtype))
+        return context.ranks.add_up(self.output(out.reshape(len(x), -1)))
 
     def _runs(self, pages: Tensor) -> Tensor:
         """[..., kv heads]: the kernels' page for each head of the pool's pages."""

@@ -5,7 +5,6 @@ from torch import Tensor
 
 from latentserve.kernels.indexer import pick_decode, pick_prefill, write_keys
 from latentserve.kernels.layout import KeyLayout
-from latentserve.kernels.linear import linear
 from latentserve.kernels.norms import layer_norm
 from latentserve.kernels.rope import rotate
 from latentserve.model_spec import LatentSpec
@@ -31,7 +30,7 @@ class Indexer:
         self.layout = KeyLayout(width, storage)
         self.key_part = part(f"{name}.wk", width, spec.hidden_size)
         self.weights_part = part(f"{name}.weights_proj", heads, spec.hidden_size)
-        self.query = loader.matrix(part(f"{name}.wq_b", heads * width, spec.attention.query_rank))
+        self.query = loader.linear(part(f"{name}.wq_b", heads * width, spec.attention.query_rank))
         self.key_weight = loader.vector(f"{name}.k_norm.weight", width)
         self.key_bias = loader.vector(f"{name}.k_norm.bias", width)
 
@@ -70,7 +69,7 @@ class Indexer:
         return context.ranks.join(picks[0] if len(picks) == 1 else torch.cat(picks), len(weights))
 
     def _queries(self, query_latent: Tensor, positions: Tensor, context: Context) -> Tensor:
-        q = linear(self.target, query_latent, self.query).unflatten(1, (self.spec.heads, -1))
+        q = self.query(query_latent).unflatten(1, (self.spec.heads, -1))
         self._rotate(q, positions, context)
         return q
 

@@ -35,7 +35,7 @@ class LatentAttention:
         assert isinstance(spec.attention, LatentSpec)
         self.widths = widths = spec.attention
         self.target, self.plane, self.scale = loader.target, plane, spec.softmax_scale
-        self.dtype, self.out_dtype = loader.dtype, loader.residual_dtype
+        self.dtype = loader.dtype
         self.layout = RowLayout(widths.latent, spec.rope.width, storage)
         self.planes = [Plane(f"rows.{layer}", PAGE_SIZE * self.layout.row_bytes)]
         held = cut(spec.heads, loader.ranks.tensor_rank, loader.ranks.tensor_size)
@@ -48,7 +48,7 @@ class LatentAttention:
         if widths.query_rank:
             inputs = [part(f"{name}.q_a_proj", widths.query_rank, hidden)]
             self.query_norm = loader.vector(f"{name}.q_a_layernorm.weight", widths.query_rank)
-            self.query = loader.matrix(
+            self.query = loader.linear(
                 part(f"{name}.q_b_proj", spec.heads * key, widths.query_rank, by_head(key))
             )
         else:
@@ -71,8 +71,9 @@ class LatentAttention:
             [widths.nope, widths.value], 1
         )
         self.to_values = to_values.transpose(1, 2)
-        self.output = loader.matrix(
-            part(f"{name}.o_proj", hidden, spec.heads * widths.value, columns=by_head(widths.value))
+        self.output = loader.linear(
+            part(f"{name}.o_proj", hidden, spec.heads * widths.value, columns=by_head(widths.value)),
+            out_dtype=loader.residual_dtype,
         )
 
     def __call__(self, x: Tensor, context: Context) -> Tensor:
@@ -85,7 +86,7 @@ class LatentAttention:
         q = query_latent
         if self.widths.query_rank:
             query_latent = rms_norm(self.target, query_latent, self.query_norm, LATENT_EPS)
-            q = linear(self.target, query_latent, self.query)
+            q = self.query(query_latent)
         q = q.unflatten(1, (self.heads, -1))
         # Up to top-k rows, a sparse model picks them all.
         absorb = isinstance(step.sequences, Decodes) or any(0 < self.top_k < s.end for s in step.sequences)
@@ -104,7 +105,7 @@ class LatentAttention:
             out = self._absorbed(query, rows, context)
         else:
             out = context.prefill(query, partial(self._expand, rows), self.widths.value, self.scale)
-        return context.ranks.add_up(linear(self.target, out.flatten(1), self.output, self.out_dtype))
+        return context.ranks.add_up(self.output(out.flatten(1)))
 
     def _absorbed(self, query: Tensor, rows: Tensor, context: Context) -> Tensor:
         if context.picks is not None:

@@ -17,12 +17,12 @@ import torch
 from torch import Tensor
 
 from latentserve.errors import ConfigError
-from latentserve.kernels.linear import linear
 from latentserve.kernels.target import Target
 from latentserve.kernels.weights import Weight, one_expert
 from latentserve.model_spec import ModelSpec
 from latentserve.models.checkpoint import READERS, Source, Stored
 from latentserve.models.formats import Dequantised, Format, Matrices, Part, Plain, find_format
+from latentserve.models.linear import Linear
 from latentserve.models.ranks import Ranks
 
 log = logging.getLogger(__name__)
@@ -46,6 +46,7 @@ class Loader:
         self.residual_dtype = torch.float32 if dtype == torch.float16 else dtype
         self.bytes = 0
         self._reads: list[tuple[Callable[[], object], int]] = []
+        self._halvings: list[tuple[Callable[[], object], int]] = []
 
     def format(self, part: Part) -> Format:
         return find_format(self.source, part, self.spec.quantisation, self.dtype)
@@ -59,9 +60,17 @@ class Loader:
         self._reads.append((lambda: held.copy_(read()[0]), held.nbytes))
         return held
 
-    def matrix(self, *parts: Part) -> Weight:
-        """The parts one below another, in the checkpoint's format."""
-        return self._hold(self._common_format([parts]), [parts], stacked=False)
+    def linear(
+        self, *parts: Part, out_dtype: torch.dtype | None = None, weight: Tensor | None = None
+    ) -> Linear:
+        """The parts one below another, in the checkpoint's format. `weight`: they are already held."""
+        format = self._common_format([parts])
+        held = self._hold(format, [parts], stacked=False) if weight is None else weight
+        layer = Linear(self.target, held, out_dtype or self.dtype)
+        widened = format == Plain(torch.float32) and self.device.type == "cpu"
+        if widened and all(self.source.check(format.stored(part)[0]).itemsize == 2 for part in parts):
+            self._halvings.append((layer.halve, 0))
+        return layer
 
     def stack(self, matrices: Matrices) -> Weight:
         """[matrices, outputs, inputs], in the checkpoint's format."""
@@ -88,9 +97,11 @@ class Loader:
                 if time.monotonic() - reported >= SECONDS_BETWEEN_REPORTS:
                     reported = time.monotonic()
                     log.info("Loading weights: %d%% of %.2f GB", 100 * done // self.bytes, self.bytes / 1e9)
+            self._reads.clear()  # they hold the weights that halving frees
+            for _ in pool.map(_run, self._halvings):
+                progress()
         finally:
             pool.shutdown(cancel_futures=True)
-            self._reads.clear()
         if self.device.type == "cuda":
             torch.cuda.synchronize(self.device)
             torch.cuda.empty_cache()
@@ -132,21 +143,16 @@ class Projections:
     """Linear layers with one input. Neighbours in the same format share a launch."""
 
     def __init__(self, loader: Loader, *parts: Part) -> None:
-        self.target = loader.target
         runs = [list(run) for _, run in itertools.groupby(parts, loader.format)]
-        self.runs = [(loader.matrix(*run), [len(part.rows) for part in run]) for run in runs]
+        self.runs = [(loader.linear(*run), [len(part.rows) for part in run]) for run in runs]
 
     def __call__(self, x: Tensor) -> list[Tensor]:
         """[tokens, outputs] for each part, with strided rows."""
-        return [
-            out
-            for weight, sizes in self.runs
-            for out in linear(self.target, x, weight).split_with_sizes(sizes, 1)
-        ]
+        return [out for layer, sizes in self.runs for out in layer(x).split_with_sizes(sizes, 1)]
 
     def joined(self, x: Tensor) -> Tensor:
         """All the parts' outputs side by side."""
-        return linear(self.target, x, self.runs[0][0]) if len(self.runs) == 1 else torch.cat(self(x), 1)
+        return self.runs[0][0](x) if len(self.runs) == 1 else torch.cat(self(x), 1)
 
 
 def _run(job: tuple[Callable[[], object], int]) -> int:

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from latentserve.errors import ConfigError
 from latentserve.kernels.experts import expert_mlp
-from latentserve.kernels.linear import gated_linear, linear
+from latentserve.kernels.linear import linear
 from latentserve.kernels.routing import Routing, route
 from latentserve.models.context import Context
 from latentserve.models.formats import Part, part
@@ -17,13 +17,15 @@ class Mlp:
     """Cut across the attention group."""
 
     def __init__(self, loader: Loader, name: str, width: int) -> None:
-        self.target, self.out_dtype = loader.target, loader.residual_dtype
         held = _cut_width(name, width, loader.ranks.tensor_rank, loader.ranks.tensor_size)
         gate, up, down = _parts(name, loader.spec.hidden_size, width, held)
-        self.gate_up, self.down = loader.matrix(gate, up), loader.matrix(down)
+        self.gate_up, self.down = (
+            loader.linear(gate, up),
+            loader.linear(down, out_dtype=loader.residual_dtype),
+        )
 
     def partial_sum(self, x: Tensor) -> Tensor:
-        return linear(self.target, gated_linear(self.target, x, self.gate_up), self.down, self.out_dtype)
+        return self.down(self.gate_up.gated(x))
 
     def __call__(self, x: Tensor, context: Context) -> Tensor:
         return context.ranks.add_up(self.partial_sum(x))

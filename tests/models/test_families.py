@@ -74,6 +74,14 @@ def test_sequences_in_a_batch_are_independent_and_padding_stores_nothing(tiny, k
         assert touched == sorted(driver.tables[0][:2] + driver.tables[1][:1])
 
 
+@pytest.mark.parametrize("kind", ["v32", "llama"])
+def test_a_bf16_checkpoint_keeps_float32_accuracy_on_a_cpu(tiny, kind, tmp_path):
+    Oracle(tiny(kind), torch.bfloat16).model.save_pretrained(tmp_path)
+    driver = Driver(tmp_path)
+    assert_matches(driver.logits(TOKENS, CHUNKS), Oracle(tmp_path).logits(TOKENS))
+    assert driver.model.logits(torch.empty(0, 64)).shape == (0, 256)
+
+
 def test_a_cached_token_can_be_recomputed_without_storing_it(tiny):
     driver = Driver(tiny("v32"))
     expected = driver.model.forward(driver.step([(0, 0, TOKENS[:64])]))[-1:]
