@@ -40,7 +40,8 @@ def find_target(device: torch.device, kernels: str = "auto") -> Target:
     if device.type != "cuda":
         return Target()
     gpu = torch.cuda.get_device_properties(device)
-    arch, shared = gpu.major * 10 + gpu.minor, gpu.shared_memory_per_block_optin
+    arch = gpu.major * 10 + gpu.minor
+    shared = gpu.shared_memory_per_block_optin  # type: ignore[attr-defined]
     if arch < min(SHARED_MEMORY):
         raise ConfigError(f"{gpu.name} is sm_{arch}, and the kernels need sm_80 or newer. Use --device cpu.")
     if kernels in variants:

@@ -1,8 +1,7 @@
 """Absorbed attention over rows, read in place. Shapes are in `kernels/attention.py`.
 
-A program attends a block of columns, each a (query, head), to one piece of a sequence. Rows with one
-scale reach the tensor cores as float16 codes, and the scale is applied to scores and weights instead.
-Other rows are multiplied out into the query's type.
+A program attends a block of columns, each a (query, head), to one piece of a sequence. It multiplies
+FP8 rows out into the query's type, so any scales will do, and powers of two lose nothing.
 """
 
 from functools import cache
@@ -15,15 +14,19 @@ from torch import Tensor
 
 from latentserve import page_hash
 from latentserve.kernels.layout import RowLayout
-from latentserve.kernels.portable import fp8, splits
+from latentserve.kernels.portable import splits
 from latentserve.kernels.portable.access import load_tile, store_tile, tile
-from latentserve.kernels.portable.rows import describe, load_codes, load_latent, load_rope, locate, typed
+from latentserve.kernels.portable.rows import describe, load_latent, load_rope, typed
 from latentserve.kernels.target import Target
 
 PAGE = tl.constexpr(page_hash.PAGE_SIZE)
 LOG2_E = tl.constexpr(1.4426950408889634)
 WEIGHT_BITS = tl.constexpr(14)
 """Weights reach 2^14 and not 1, so that float16 keeps the many small ones of a long context."""
+WIDEST = 640
+"""Wider rows, like float32 ones, get the smallest tiles and no prefetching."""
+TWO_PROGRAMS = 150_000
+"""Bytes of shared memory in which two programs fit."""
 
 
 class Launch(NamedTuple):
@@ -32,18 +35,19 @@ class Launch(NamedTuple):
     warps: int
     stages: int
     resident: int  # programs that share a multiprocessor
-    raw_codes: bool
-    flip: bool = False
-    registers: int | None = None
 
 
 @cache
 def settings(target: Target, layout: RowLayout, dtype: torch.dtype, columns: int) -> Launch:
-    raw_codes = layout.quantised and layout.one_scale and dtype != torch.float32
-    if dtype == torch.float32:
-        return Launch(16, 16, 8, 1, 1, False)
+    """Pages or slots are prefetched before rows, so three stages keep one tile of rows ahead and five two."""
     width = tile(layout.latent) + tile(layout.rope)
-    return Launch(16, 32 if width <= 640 else 16, 4, 3, 2, raw_codes)
+    if dtype == torch.float32 or width > WIDEST:
+        return Launch(16, 16, 8, 1, 1)
+    if columns > 32 and target.arch == 90:  # its matrix instruction has 64 rows
+        return Launch(64, 64, 8, 3, 1) if width <= 576 else Launch(16, 32, 4, 3, 2)
+    if target.shared_memory < TWO_PROGRAMS:
+        return Launch(16, 32, 4, 3, 1)
+    return Launch(16, 32, 4, 5 if layout.quantised and target.arch >= 90 else 3, 2)
 
 
 def _workers(target: Target, launch: Launch, columns: int) -> int:
@@ -78,9 +82,8 @@ def dense_decode(
     partials = splits.new_partials(plan.slots, columns, layout.latent, q.device)
     _dense[(triton.cdiv(columns, launch.columns), plan.workers)](
         q, typed(rows, layout), page_table, lengths, plan.work, out, lse, partials.out, partials.lse,
-        *q.stride()[:3], page_table.stride(0), lengths.stride(0), queries, heads, scale, empty, int(causal), skip,
-        describe(target, layout), launch, num_warps=launch.warps, num_stages=launch.stages,
-        maxnreg=launch.registers,
+        *q.stride()[:3], page_table.stride(0), lengths.stride(0), queries, heads, scale, empty,
+        int(causal), skip, describe(target, layout), launch, num_warps=launch.warps,
     )  # fmt: skip
     splits.merge(partials, plan, out, lse, empty)
     return out, lse
@@ -105,8 +108,7 @@ def sparse_attention(
     _sparse[(tokens * pieces * triton.cdiv(heads, launch.columns),)](
         q, typed(rows, layout), slots.contiguous(), out, lse, peaks, partials.out, partials.lse,
         *q.stride()[:2], heads, picks, pieces, share, rows.numel() // layout.row_bytes, scale, empty,
-        describe(target, layout), launch, num_warps=launch.warps, num_stages=launch.stages,
-        maxnreg=launch.registers,
+        describe(target, layout), launch, num_warps=launch.warps,
     )  # fmt: skip
     splits.merge(partials, pieces, out, lse, empty)
     return out, lse
@@ -121,7 +123,8 @@ def _dense(
     out: tl.tensor, lse: tl.tensor, part_out: tl.tensor, part_lse: tl.tensor,
     batch_stride: tl.tensor, query_stride: tl.tensor, head_stride: tl.tensor,
     table_stride: tl.tensor, length_stride: tl.tensor, queries: tl.tensor, heads: tl.tensor,
-    scale: tl.tensor, empty: tl.tensor, causal: tl.tensor, skip: tl.tensor, ROW: tl.constexpr, LAUNCH: tl.constexpr,
+    scale: tl.tensor, empty: tl.tensor, causal: tl.tensor, skip: tl.tensor,
+    ROW: tl.constexpr, LAUNCH: tl.constexpr,
 ) -> None:  # fmt: skip
     worker, columns = tl.program_id(1), queries * heads
     column = tl.program_id(0) * LAUNCH.columns + tl.arange(0, LAUNCH.columns)
@@ -188,70 +191,35 @@ def _attend(
     skip: tl.tensor, limit: tl.tensor, scale: tl.tensor,
     ROW: tl.constexpr, LAUNCH: tl.constexpr, SPARSE: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
-    """Output, log-sum-exp and (without raw codes) top score of the columns at `q` over one piece.
+    """Output, log-sum-exp and top score of the columns at `q` over one piece.
 
     If SPARSE, `index` holds slots and `limit` is the pool's size. Otherwise `index` holds pages, and
     each column sees the positions from `skip` up to its `limit`.
     """
     q_latent = load_tile(q, real, ROW.latent, ROW.latent_tile)
     q_rope = load_tile(q + ROW.latent, real, ROW.rope, ROW.rope_tile)
-    if LAUNCH.raw_codes:  # bfloat16 fits float16 exactly once it is brought within range
-        q_scale, inverse = fp8.scale_for(tl.max(tl.abs(q_latent.to(tl.float32)), 1), True)
-        q_latent = (q_latent.to(tl.float32) * inverse[:, None]).to(tl.float16)
     top = tl.full([LAUNCH.columns], -1e30, tl.float32)  # finite, so that no row seen is not -inf minus -inf
-    if LAUNCH.flip:
-        total = tl.full([LAUNCH.rows, LAUNCH.columns], 0, tl.float32)
-        mixed = tl.full([ROW.latent_tile, LAUNCH.columns], 0, tl.float32)
-    else:
-        total = tl.full([LAUNCH.columns, LAUNCH.rows], 0, tl.float32)
-        mixed = tl.full([LAUNCH.columns, ROW.latent_tile], 0, tl.float32)
-    C: tl.constexpr = 0 if LAUNCH.flip else 1
-    R: tl.constexpr = 1 - C
-    for start in range(begin, end, LAUNCH.rows):
+    total = tl.full([LAUNCH.columns, LAUNCH.rows], 0, tl.float32)  # summed across warps only at the end
+    mixed = tl.full([LAUNCH.columns, ROW.latent_tile], 0, tl.float32)
+    for start in tl.range(begin, end, LAUNCH.rows, num_stages=LAUNCH.stages):
         position = start + tl.arange(0, LAUNCH.rows)
         if SPARSE:
             slot = tl.load(index + position, position < end, -1)
             present = (slot >= 0) & (slot < limit)
-            visible = present.expand_dims(R)
+            visible = present[None, :]
         else:
             slot = tl.load(index + start // PAGE) * PAGE + (position - start // PAGE * PAGE)
             present = (position >= skip) & (position < end)
-            visible = present.expand_dims(R) & (position.expand_dims(R) < limit.expand_dims(C))
-        if LAUNCH.raw_codes:
-            latent = load_codes(rows, slot, present, ROW)
-        else:
-            latent = load_latent(rows, slot, present, ROW).to(q_latent.dtype)
+            visible = present[None, :] & (position[None, :] < limit[:, None])
+        latent = load_latent(rows, slot, present, q_latent.dtype, ROW)
         rope = load_rope(rows, slot, present, ROW).to(q_rope.dtype)
-        if LAUNCH.flip:
-            scores = tl.dot(latent, q_latent.T, input_precision="ieee")
-        else:
-            scores = tl.dot(q_latent, latent.T, input_precision="ieee")
-        if LAUNCH.raw_codes:
-            row_scale = tl.load(
-                locate(rows, slot, ROW.scale_offset, tl.float32, ROW), present, 0.0
-            ).expand_dims(R)
-            scores = scores * q_scale.expand_dims(C) * row_scale
-        if LAUNCH.flip:
-            scores = tl.dot(rope, q_rope.T, scores, input_precision="ieee")
-        else:
-            scores = tl.dot(q_rope, rope.T, scores, input_precision="ieee")
+        scores = tl.dot(q_latent, latent.T, input_precision="ieee")
+        scores = tl.dot(q_rope, rope.T, scores, input_precision="ieee")
         scores = tl.where(visible, scores * (scale * LOG2_E), -float("inf"))
-        # The running maximum is that of weight times row scale, as their product is what must fit float16.
-        if LAUNCH.raw_codes:
-            exponent = (row_scale.to(tl.int32, bitcast=True) >> 23) - 127
-            new_top = tl.maximum(top, tl.max(scores + exponent, C) - WEIGHT_BITS)
-        else:
-            new_top = tl.maximum(top, tl.max(scores, C) - WEIGHT_BITS)
-        decay, weights = tl.exp2(top - new_top).expand_dims(C), tl.exp2(scores - new_top.expand_dims(C))
+        new_top = tl.maximum(top, tl.max(scores, 1) - WEIGHT_BITS)
+        decay, weights = tl.exp2(top - new_top)[:, None], tl.exp2(scores - new_top[:, None])
         top, total = new_top, total * decay + weights
-        if LAUNCH.raw_codes:
-            weights *= row_scale
-        if LAUNCH.flip:
-            mixed = tl.dot(latent.T, weights.to(latent.dtype), mixed * decay, input_precision="ieee")
-        else:
-            mixed = tl.dot(weights.to(latent.dtype), latent, mixed * decay, input_precision="ieee")
-    if LAUNCH.flip:
-        mixed = mixed.T
-    norm = tl.sum(total, C)
+        mixed = tl.dot(weights.to(latent.dtype), latent, mixed * decay, input_precision="ieee")
+    norm = tl.sum(total, 1)
     peak = tl.where(norm == 0, -float("inf"), (top + WEIGHT_BITS) / LOG2_E)
     return mixed * tl.where(norm == 0, 0.0, 1 / norm)[:, None], (top + tl.log2(norm)) / LOG2_E, peak

@@ -42,21 +42,6 @@ def _move_bits(codes: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def decode_once(codes: tl.tensor, E5M2: tl.constexpr, NATIVE: tl.constexpr) -> tl.tensor:
-    """`decode` for a tile that two products read.
-
-    The compiler would give each product its own copy of the codes, transposed byte by byte and loaded
-    without prefetching. It cannot look through a move that claims a side effect.
-    """
-    values = decode(codes, E5M2, NATIVE)
-    if not INTERPRETING:
-        values = tl.inline_asm_elementwise(
-            "mov.b32 $0, $1;", "=r,r", [values], tl.float16, is_pure=False, pack=2
-        )
-    return values
-
-
-@triton.jit
 def encode(values: tl.tensor, E5M2: tl.constexpr, NATIVE: tl.constexpr) -> tl.tensor:
     """float32 to uint8 codes, rounding to nearest even and saturating."""
     if NATIVE:

@@ -50,7 +50,7 @@ def describe(target: Target, layout: KeyLayout) -> Key:
 def settings(target: Target, layout: KeyLayout, heads: int, several: bool) -> Launch:
     if layout.storage == torch.float32:
         return Launch(1, tile(heads), 8, 1)
-    return Launch(2 if several and heads <= 64 else 1, tile(heads), 4, 3)
+    return Launch(2 if several and heads <= 64 else 1, tile(heads), 4, 5)
 
 
 def _typed(keys: Tensor, layout: KeyLayout) -> Tensor:
@@ -85,7 +85,7 @@ def score(
     _score[(blocks, pieces)](
         q.contiguous(), weights.contiguous(), _typed(keys, layout), page_table, lengths.contiguous(), scores,
         page_table.stride(0), pages, queries, heads, describe(target, layout), launch,
-        num_warps=launch.warps, num_stages=launch.stages,
+        num_warps=launch.warps,
     )  # fmt: skip
     return scores
 
@@ -160,7 +160,8 @@ def _score(
         token, row = tl.arange(0, PAGE), first + tl.arange(0, LAUNCH.queries)
         out = scores + ((sequence * queries + row) * pages * PAGE)[None, :] + token[:, None]
         page_table += sequence * table_stride
-        for index in range(begin, tl.minimum(begin + share, used)):
+        # Stages given here, and not at launch, prefetch the scales too.
+        for index in tl.range(begin, tl.minimum(begin + share, used), num_stages=LAUNCH.stages):
             page = keys + tl.load(page_table + index).to(tl.int64) * KEY.page
             stored = load_tile(page + token * KEY.width, token < PAGE, KEY.width, KEY.tile)
             if KEY.quantised:

@@ -78,28 +78,32 @@ def locate(
 
 
 @triton.jit
-def load_codes(rows: tl.tensor, slot: tl.tensor, present: tl.tensor, ROW: tl.constexpr) -> tl.tensor:
-    """FP8 latents as float16, not yet scaled."""
-    codes = load_tile(locate(rows, slot, 0, tl.uint8, ROW), present, ROW.latent, ROW.latent_tile)
-    return fp8.decode_once(codes, ROW.e5m2, ROW.native)
+def load_latent(
+    rows: tl.tensor, slot: tl.tensor, present: tl.tensor, dtype: tl.constexpr, ROW: tl.constexpr
+) -> tl.tensor:
+    """Latents in `dtype`, with any scales applied."""
+    STORED: tl.constexpr = tl.uint8 if ROW.scales else rows.dtype.element_ty
+    latent = load_tile(locate(rows, slot, 0, STORED, ROW), present, ROW.latent, ROW.latent_tile)
+    if ROW.scales:
+        TILES: tl.constexpr = (ROW.latent_tile + SCALE_TILE - 1) // SCALE_TILE
+        scales = load_tile(locate(rows, slot, ROW.scale_offset, tl.float32, ROW), present, ROW.scales, TILES)
+        tiles = fp8.decode(latent, ROW.e5m2, ROW.native).reshape(
+            slot.shape[0], TILES, ROW.latent_tile // TILES
+        )
+        latent = _pin((tiles.to(tl.float32) * scales[:, :, None]).reshape(latent.shape).to(dtype))
+    return latent.to(dtype)
 
 
 @triton.jit
-def load_latent(rows: tl.tensor, slot: tl.tensor, present: tl.tensor, ROW: tl.constexpr) -> tl.tensor:
-    """Latents with any scales applied."""
-    if ROW.scales:
-        scales = locate(rows, slot, ROW.scale_offset, tl.float32, ROW)
-        TILES: tl.constexpr = (ROW.latent_tile + SCALE_TILE - 1) // SCALE_TILE
-        scale = load_tile(scales, present, ROW.scales, TILES)[:, :, None]
-        scale = tl.broadcast_to(scale, slot.shape[0], TILES, ROW.latent_tile // TILES)
-        latent = load_codes(rows, slot, present, ROW).to(tl.float32) * scale.reshape(
-            slot.shape[0], ROW.latent_tile
-        )
-    else:
-        latent = load_tile(
-            locate(rows, slot, 0, rows.dtype.element_ty, ROW), present, ROW.latent, ROW.latent_tile
-        )
-    return latent
+def _pin(values: tl.tensor) -> tl.tensor:
+    """Keep 16-bit values computed once, however many products read them.
+
+    The compiler would give each product its own copy of the FP8 codes, transposed byte by byte and
+    loaded without prefetching. It cannot look through a move that claims a side effect.
+    """
+    if values.dtype.primitive_bitwidth == 16 and not fp8.INTERPRETING:
+        values = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [values], values.dtype, False, pack=2)
+    return values
 
 
 @triton.jit
@@ -156,6 +160,9 @@ def _read(
     token = tl.program_id(0).to(tl.int64) * AT_ONCE + tl.arange(0, AT_ONCE)
     slot = tl.load(slots + token, token < tokens, -1)
     store_tile(
-        latent + token * ROW.latent, token < tokens, load_latent(rows, slot, slot >= 0, ROW), ROW.latent
+        latent + token * ROW.latent,
+        token < tokens,
+        load_latent(rows, slot, slot >= 0, latent.dtype.element_ty, ROW),
+        ROW.latent,
     )
     store_tile(rope + token * ROW.rope, token < tokens, load_rope(rows, slot, slot >= 0, ROW), ROW.rope)

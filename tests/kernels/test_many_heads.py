@@ -8,6 +8,8 @@ import torch
 from latentserve.kernels.hopper import many_heads
 from latentserve.kernels.hopper.nvrtc import compile_cubin
 from latentserve.kernels.layout import FP8_DTYPES, RowLayout
+from latentserve.kernels.target import find_target
+from tests.kernels import test_attention as shared
 from tests.kernels.harness import sample
 
 FP8 = RowLayout(512, 64, torch.float8_e4m3fn)
@@ -50,3 +52,27 @@ def test_a_compile_error_carries_the_compilers_message(tmp_path):
 )
 def test_it_takes_only_calls_that_it_can_read_and_fill(layout, dtype, heads, queries, covered):
     assert many_heads.covers(layout, dtype, heads, queries) is covered
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "case",
+    [
+        (shared.check_options, torch.bfloat16, True, 1),
+        (shared.check_options, torch.bfloat16, False, 0),
+        (shared.check_holes, torch.bfloat16, FP8.storage, 37),
+        (shared.check_holes, torch.bfloat16, FP8.storage, 1500),
+        (shared.check_holes, torch.bfloat16, None, 1500),
+        (shared.check_uneven_queries,),
+        (shared.check_strided,),
+        (shared.check_recycling,),
+    ],
+    ids=lambda case: "-".join([case[0].__name__, *map(str, case[1:])]),
+)
+def test_it_passes_the_checks_that_are_written_for_few_heads(case, monkeypatch):
+    target = find_target(torch.device("cuda"))
+    if target.arch != 90:
+        pytest.skip("needs Hopper")
+    monkeypatch.setattr(many_heads, "covers", lambda *call: True)
+    torch.manual_seed(0)
+    case[0](target, "cuda", *case[1:])
