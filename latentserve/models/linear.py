@@ -1,5 +1,6 @@
 """A dense layer, over a weight in any format."""
 
+import math
 import platform
 from dataclasses import dataclass
 from typing import Any
@@ -12,6 +13,9 @@ from latentserve.kernels.linear import gated_linear, linear
 from latentserve.kernels.target import Target
 from latentserve.kernels.weights import Weight
 
+FP16_EXPONENT = 16
+"""Every bf16 or fp16 value below 2 ** 16 is in fp16's range."""
+
 
 @dataclass
 class Linear:
@@ -19,10 +23,11 @@ class Linear:
     weight: Weight
     out_dtype: torch.dtype
     _halved: Any = None
+    _unscale: float = 1.0
 
     def __call__(self, x: Tensor) -> Tensor:
         if self._halved is not None:
-            return torch.ops.quantized.linear_dynamic_fp16(x, self._halved)
+            return torch.ops.quantized.linear_dynamic_fp16(x, self._halved).mul_(self._unscale)
         return linear(self.target, x, self.weight, self.out_dtype)
 
     def gated(self, x: Tensor) -> Tensor:
@@ -35,13 +40,16 @@ class Linear:
     def halve(self) -> None:
         """On an x86 CPU, hold a float32 weight that came from 16 bits in fp16, with float32 arithmetic.
 
-        Decode is bound by reading weights, so this speeds it up. bf16 values change by 3e-8 at most.
+        Decode is bound by reading weights, so this speeds it up. A power of two moves the matrix to the top
+        of fp16's range, where every bf16 value down to 2 ** -32 of the largest is exact.
         """
         weight = self.weight
         assert isinstance(weight, Tensor)
         supported = platform.machine() == "x86_64" and torch.backends.quantized.engine in ("x86", "fbgemm")
         if not supported or not hasattr(torch.ops.quantized, "linear_prepack_fp16"):
             return
-        if max(-weight.min(), weight.max()) <= torch.finfo(torch.float16).max:
-            self._halved = torch.ops.quantized.linear_prepack_fp16(weight, None)
+        largest = float(max(-weight.min(), weight.max())) if weight.numel() else 0.0
+        if 2**-64 < largest < 2**64:  # else the scaled sums could leave float32's range
+            self._unscale = 2.0 ** (math.frexp(largest)[1] - FP16_EXPONENT)
+            self._halved = torch.ops.quantized.linear_prepack_fp16(weight / self._unscale, None)
             self.weight = weight.to("meta")

@@ -7,7 +7,7 @@ import torch
 
 from latentserve.models import context
 from tests.models.driver import POISON, Driver
-from tests.tiny_models import KINDS, Oracle, random_prompt
+from tests.tiny_models import KINDS, Oracle, make_tiny, random_prompt
 
 TOKENS = random_prompt(150)
 CHUNKS = [1, 5, 70, 60]  # below and past top-k, across pages; the rest is decoded
@@ -27,7 +27,7 @@ def test_chunked_prefill_and_decode_match_transformers(tiny, kind):
     [
         ("v32", dict(real_widths=True, initializer_range=0.05)),
         ("v2", dict(q_lora_rank=48, topk_method="group_limited_greedy", n_group=4, topk_group=1)),
-        ("v3", dict(norm_topk_prob=False, n_shared_experts=2)),
+        ("v3", dict(norm_topk_prob=False, n_shared_experts=2, rms_norm_eps=0.1)),  # not the latent norms'
         ("llama", dict(tie_word_embeddings=False, head_dim=32, num_key_value_heads=1)),
         ("v32", dict(quant="fp8", mtp=True)),
         ("v32", dict(quant="awq", mtp=True, shard_size="1MB")),
@@ -41,7 +41,22 @@ def test_options_and_weight_formats_match_transformers(tiny, kind, options):
 
 
 @pytest.mark.parametrize(
-    ("kind", "options"), [("v3", {}), ("glm5", {}), ("v32", dict(quant="awq", mtp=True, shard_size="1MB"))]
+    ("kind", "rope"),
+    [
+        ("llama", dict(rope_type="linear")),
+        ("llama", dict(rope_type="yarn", original_max_position_embeddings=1024, beta_fast=16)),
+        ("v3", dict(rope_type="yarn", original_max_position_embeddings=1280, mscale=1.0, mscale_all_dim=0.5)),
+        ("v3", dict(rope_type="yarn", original_max_position_embeddings=1280, beta_fast=1)),  # as in Kimi-K2
+    ],
+)
+def test_rope_scalings_match_transformers(kind, rope, tmp_path):
+    make_tiny(kind, tmp_path, num_hidden_layers=1, rope_parameters=dict(rope, rope_theta=5e4, factor=4.0))
+    assert_matches(Driver(tmp_path).logits(TOKENS, [148]), Oracle(tmp_path).logits(TOKENS))
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [("v3", {}), ("glm4", {}), ("glm5", {}), ("v32", dict(quant="awq", mtp=True, shard_size="1MB"))],
 )
 def test_draft_logits_match_a_transformers_layer(tiny, kind, options):
     folder = tiny(kind, **(options or dict(mtp=True)))
@@ -80,6 +95,17 @@ def test_a_bf16_checkpoint_keeps_float32_accuracy_on_a_cpu(tiny, kind, tmp_path)
     driver = Driver(tmp_path)
     assert_matches(driver.logits(TOKENS, CHUNKS), Oracle(tmp_path).logits(TOKENS))
     assert driver.model.logits(torch.empty(0, 64)).shape == (0, 256)
+
+
+@pytest.mark.parametrize("power", [-24, 24])
+def test_tiny_and_huge_bf16_weights_keep_float32_accuracy_on_a_cpu(tiny, power, tmp_path):
+    """Both factors take the first MLP's weights out of fp16's range, and they cancel."""
+    model = Oracle(tiny("v3"), torch.bfloat16).model
+    model.model.layers[0].post_attention_layernorm.weight.data *= 2.0**-power
+    for projection in (model.model.layers[0].mlp.gate_proj, model.model.layers[0].mlp.up_proj):
+        projection.weight.data *= 2.0**power
+    model.save_pretrained(tmp_path)
+    assert_matches(Driver(tmp_path).logits(TOKENS[:20], [18]), Oracle(tmp_path).logits(TOKENS[:20]))
 
 
 def test_a_cached_token_can_be_recomputed_without_storing_it(tiny):
