@@ -10,6 +10,7 @@ import math
 import mmap
 import os
 import re
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -29,6 +30,8 @@ FLOATS = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16, "F
 DTYPES = FLOATS | {"F8_E4M3": torch.float8_e4m3fn, "I32": torch.int32}
 TEXT_MODEL = re.compile(r"^language_model\.|(?<=^model\.)language_model\.")
 """Where a vision-language checkpoint keeps its text model."""
+
+LAYER_WEIGHT = re.compile(r"model\.layers\.(\d+)\.(.+)\.(?:weight|qweight|weight_packed)")
 
 
 @dataclass(frozen=True)
@@ -67,6 +70,7 @@ class Checkpoint:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.entries: dict[str, _Entry] = {}
+        self._checked: set[str] = set()
         for path in shards(folder):
             entries = _read_header(path)
             if twice := min(entries.keys() & self.entries.keys(), default=None):
@@ -99,7 +103,21 @@ class Checkpoint:
             )
         if entry.size != math.prod(entry.shape) * dtype.itemsize:
             raise _damaged(entry.path, f"{stored.name} has the wrong number of bytes")
+        self._checked.add(stored.name)
         return dtype
+
+    def unused(self, layers: int) -> str | None:
+        """A weight in the first `layers` of a kind that no layer asked for.
+
+        By kind, because a rank skips other ranks' experts, and a layer may skip its own indexer.
+        """
+
+        def kinds(names: Iterable[str]) -> dict[str, str]:
+            found = filter(None, map(LAYER_WEIGHT.fullmatch, sorted(names, reverse=True)))
+            return {re.sub(r"\d+", "", match[2]): match[0] for match in found if int(match[1]) < layers}
+
+        held = kinds(self.entries)
+        return min((held[kind] for kind in held.keys() - kinds(self._checked).keys()), default=None)
 
     def read(self, stored: Stored, rows: range, columns: range, device: torch.device) -> Tensor:
         entry = self.entries[stored.name]

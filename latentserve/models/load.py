@@ -106,4 +106,10 @@ def build(
     table = torch.empty(positions, spec.rope.width, dtype=torch.float32, device=device)
     loader = Loader(source, spec, options.ranks, options.target, table.device, options.dtype)
     storage = storage_dtype(options.kv_cache_dtype, options.dtype)
-    return Decoder(loader, table, storage, draft=options.draft), loader
+    model = Decoder(loader, table, storage, draft=options.draft)
+    if isinstance(source, Checkpoint) and (name := source.unused(spec.layers)):
+        raise ConfigError(
+            f"The checkpoint holds {name}, which a {spec.model_type} model with this config.json does not "
+            "use, so its answers would be wrong. Restore the released config.json, with its model_type."
+        )
+    return model, loader

@@ -19,6 +19,7 @@ from tests.tiny_models import random_prompt
 SHAPES = Path(__file__).parents[2] / "benchmarks/shapes"
 OPTIONS = ModelOptions(torch.device("cpu"), torch.bfloat16, "fp8", Target(), 4096)
 NAME = "model.layers.2.mlp.experts.5.up_proj.weight"
+EXTRA = "model.layers.1.self_attn.q_norm.weight"
 
 
 @pytest.fixture
@@ -62,6 +63,7 @@ def test_a_bad_shard_is_named_with_the_remedy(tiny, tmp_path, damage, message):
         (lambda t: t.pop(NAME), f"lacks the tensor {NAME}"),
         (lambda t: t.update({NAME: t[NAME][:8]}), rf"{NAME}.* is F32 \[8, 64\].*\[64, 64\]"),
         (lambda t: t.update({NAME: t[NAME].to(torch.float8_e4m3fn)}), f"{NAME}.* is F8_E4M3"),
+        (lambda t: t.update({EXTRA: torch.ones(8)}), f"holds {EXTRA}, which a deepseek_v3 model"),
         (lambda t: t.update({"lm_head.bias": torch.ones(256)}), "lm_head.bias is not supported"),
     ],
 )
@@ -69,6 +71,29 @@ def test_a_bad_tensor_is_named_before_any_is_read(folder, change, message):
     edit(folder, change)
     with pytest.raises(ConfigError, match=message):
         load(folder, progress=pytest.fail)
+
+
+@pytest.mark.parametrize(
+    ("kind", "fields", "message"),
+    [
+        ("v32", dict(model_type="deepseek_v3"), r"holds model\.layers\.0\.self_attn\.indexer"),
+        ("v3", dict(n_shared_experts=None), r"holds model\.layers\.1\.mlp\.shared_experts"),
+    ],
+)
+def test_a_config_that_would_leave_part_of_each_layer_unused_is_refused(
+    tiny, tmp_path, kind, fields, message
+):
+    configure(folder := shutil.copytree(tiny(kind), tmp_path / "model"), **fields)
+    with pytest.raises(ConfigError, match=message):
+        load(folder)
+
+
+def test_unused_tensors_that_change_no_answer_are_ignored(tiny, tmp_path):
+    """Later layers, the indexer of a layer that shares another's picks, and a stored RoPE table."""
+    folder = shutil.copytree(tiny("v32"), tmp_path / "model")
+    configure(folder, num_hidden_layers=2, index_topk_pattern="FS")
+    edit(folder, lambda t: t.update({"model.layers.0.self_attn.rotary_emb.inv_freq": torch.ones(8)}))
+    assert [plane.name for plane in load(folder).model.planes] == ["rows.0", "keys.0", "rows.1"]
 
 
 def test_a_folder_without_weights_suggests_dummy_ones(folder):
