@@ -18,9 +18,9 @@ from google.protobuf.message import Message
 from latentserve.errors import ConfigError, InvalidRequest, LatentServeError
 from latentserve.proto.inference_pb2 import GenerateRequest, GenerateResponse, StatusRequest
 from latentserve.proto.inference_pb2_grpc import InferenceStub
+from latentserve.security import is_loopback
 
 DEFAULT_TARGET = "127.0.0.1:50051"
-_OPTIONS = (("grpc.max_receive_message_length", -1),)
 
 
 class CallFailed(LatentServeError):
@@ -127,13 +127,16 @@ def join(deltas: Iterable[GenerateResponse]) -> GenerateResponse:
 
 
 def _open(api: Any, target: str, tls: bool, ca_file: str) -> Any:
+    # gRPC would send even a call to this machine through a proxy that is set for downloads.
+    local = is_loopback(target.rpartition(":")[0].strip("[]"))
+    options = [("grpc.max_receive_message_length", -1), ("grpc.enable_http_proxy", int(not local))]
     if not (tls or ca_file):
-        return api.insecure_channel(target, _OPTIONS)
+        return api.insecure_channel(target, options)
     try:
         roots = Path(ca_file).read_bytes() if ca_file else None
     except OSError as error:
         raise ConfigError(f"Cannot read the CA certificate {ca_file}: {error.strerror}.") from None
-    return api.secure_channel(target, grpc.ssl_channel_credentials(roots), _OPTIONS)
+    return api.secure_channel(target, grpc.ssl_channel_credentials(roots), options)
 
 
 def _metadata(api_key: str) -> tuple[tuple[str, str], ...]:
@@ -145,10 +148,13 @@ def _metadata(api_key: str) -> tuple[tuple[str, str], ...]:
 def _request(fields: dict[str, Any]) -> GenerateRequest:
     if isinstance(fields.get("stop"), str):  # protobuf would make a stop string of each character
         fields["stop"] = [fields["stop"]]
-    try:
-        return GenerateRequest(**fields)
-    except (TypeError, ValueError) as error:
-        raise InvalidRequest(f"Not a valid GenerateRequest: {error}") from None
+    request = GenerateRequest()
+    for name, value in fields.items():  # one at a time, as protobuf's errors do not name the field
+        try:
+            request.MergeFrom(GenerateRequest(**{name: value}))
+        except (TypeError, ValueError) as error:
+            raise InvalidRequest(f"{name} is not valid in a GenerateRequest: {error}") from None
+    return request
 
 
 @contextmanager

@@ -19,6 +19,7 @@ PREFIX = "LATENTSERVE_"
 _SHORT_FLAGS = {"tensor_parallel_size": ["-tp"], "data_parallel_size": ["-dp"]}
 _BOOLEANS = {"1": True, "true": True, "yes": True, "on": True}
 _BOOLEANS |= {"0": False, "false": False, "no": False, "off": False}
+_SUFFIXES = {"k": 10**3, "K": 1 << 10, "m": 10**6, "M": 1 << 20}  # as vLLM reads them
 _POSITIONAL = "model"
 
 
@@ -112,7 +113,8 @@ def _convert(text: str, kind: Any, minimum: float | None, source: str) -> Any:
     if kind not in (int, float):
         return text
     try:
-        number = kind(text)
+        scale = _SUFFIXES.get(text[-1:]) if kind is int else None
+        number = int(text[:-1]) * scale if scale else kind(text)
     except ValueError:
         number = math.nan
     if not -math.inf < number < math.inf:

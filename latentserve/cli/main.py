@@ -1,15 +1,17 @@
 """The `latentserve` command. Only the chosen subcommand's module is imported."""
 
 import argparse
+import contextlib
 import importlib
 import os
 import re
+import resource
 import signal
 import sys
 from collections.abc import Sequence
 from importlib import metadata
 
-from latentserve.errors import LatentServeError
+from latentserve.errors import ConfigError, LatentServeError
 
 # Name: (module with `add_arguments(parser)` and `run(args)`, summary).
 COMMANDS = {
@@ -30,7 +32,12 @@ EXIT_ERROR = 2
 def main(argv: Sequence[str] | None = None) -> int:
     words = hyphenate(sys.argv[1:] if argv is None else argv)
     try:
-        args = parser_for(words[0] if words else "").parse_args(words)
+        args, extra = parser_for(words[0] if words else "").parse_known_args(words)
+        if extra:
+            flag = any(word.startswith("-") for word in extra)
+            hint = "" if flag else ", and put quotes around a value that has spaces"
+            raise ConfigError(f"Cannot use {' '.join(extra)}. See `latentserve {args.command} --help`{hint}.")
+        _allow_many_connections()
         return args.run(args)
     except LatentServeError as error:
         print(f"latentserve {words[0]}: error: {error}", file=sys.stderr)
@@ -62,6 +69,13 @@ def hyphenate(argv: Sequence[str]) -> list[str]:
     end = argv.index("--") if "--" in argv else len(argv)
     flags = [re.sub(r"^--[\w-]+(?==|$)", lambda name: name[0].replace("_", "-"), w) for w in argv[:end]]
     return [*flags, *argv[end:]]
+
+
+def _allow_many_connections() -> None:
+    """Each HTTP stream is an open file, and many systems start a process with a limit of 1,024."""
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 
 
 def version(package: str) -> str:

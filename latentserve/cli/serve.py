@@ -112,8 +112,9 @@ async def supervise(fleet: Fleet, work: Callable[[], Awaitable[object]]) -> None
     try:
         await first_of(live(), stop.wait())
         if serving:
-            log.info("Stopping. Running streams get %g s; Ctrl-C ends them now.", fleet.gateway.drain_timeout)
-            await children.stop(fleet.gateway.drain_timeout)
+            if drain := fleet.gateway.drain_timeout:
+                log.info("Stopping. Running streams get %g s; Ctrl-C ends them now.", drain)
+            await children.stop(drain)
     finally:
         await children.kill()
 

@@ -1,11 +1,14 @@
 """generate, status and bench against one real fleet."""
 
 import json
+import os
 import socket
+import subprocess
 
 import pytest
 
 from latentserve.cli.main import main
+from tests.cli.serving import LATENTSERVE
 from tests.fleet import Fleet
 
 
@@ -37,6 +40,19 @@ def test_generate_reports_a_refusal_without_a_traceback(run):
     assert "INVALID_ARGUMENT" in run("generate", "999", "--token-ids", code=2).err
     assert "'x' is not a token id" in run("generate", "1 x", "--token-ids", code=2).err
     assert "UNAUTHENTICATED" in run("generate", "1", "--token-ids", "--api-key", "wrong", code=2).err
+
+
+def test_a_value_that_its_field_cannot_hold_is_refused_by_name(run):
+    assert "max_tokens is not valid" in run("generate", "1", "--token-ids", "--max-tokens", -1, code=2).err
+
+
+def test_a_proxy_set_for_downloads_is_not_used_for_this_machines_gateway(fleet):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        proxy = {"https_proxy": f"http://127.0.0.1:{closed.getsockname()[1]}", "no_proxy": ""}
+        words = [*LATENTSERVE, "status", "--api-key", "key", "--target", fleet.gateways[0].target]
+        result = subprocess.run(words, env=os.environ | proxy, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
 
 
 def test_a_missing_gateway_is_explained(capsys):

@@ -30,6 +30,11 @@ def test_underscores_work_in_names_and_stay_in_values():
     )
 
 
+@pytest.mark.parametrize(("text", "tokens"), [("32k", 32_000), ("32K", 32_768), ("1M", 1 << 20)])
+def test_counts_take_vllms_suffixes(text, tokens):
+    assert read("m", "--max-model-len", text).max_model_len == tokens
+
+
 def test_a_child_reads_exactly_its_parents_settings(monkeypatch):
     monkeypatch.setenv("LATENTSERVE_ADVERTISE", "meant-for-another")
     settings = WorkerSettings(

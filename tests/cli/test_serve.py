@@ -1,4 +1,5 @@
 import os
+import shutil
 import signal
 import socket
 import subprocess
@@ -48,11 +49,14 @@ def test_serve_answers_restarts_a_dead_worker_and_leaves_nothing_after_ctrl_c(sh
 
 
 def test_without_redis_one_worker_serves_and_sigkill_leaves_nothing(shape, tmp_path):
-    with Serve(tmp_path, shape, *DUMMY, "--prefill", "0", environment={"PATH": str(tmp_path)}) as serve:
+    program = [shutil.which("prlimit"), "--nofile=256:", *LATENTSERVE]
+    bare = {"PATH": str(tmp_path)}
+    with Serve(tmp_path, shape, *DUMMY, "--prefill", "0", program=program, environment=bare) as serve:
         route = serve.wait_ready().answer().route
         assert route.prefill_worker == route.decode_worker and "fakeredis" in serve.log
         children = serve.children()
         assert len(children) == 3
+        assert all(child.rlimit(psutil.RLIMIT_NOFILE)[0] > 256 for child in children)
         serve.process.kill()
         wait_until(lambda: not running(children), what="the children to end")
 
@@ -117,6 +121,11 @@ def test_a_childs_start_up_error_ends_serve_with_its_message(shape, tmp_path):
         (["serve", "MODEL", "--device", "tpu"], "--device must be auto, cpu"),
         (["serve", "MODEL", "--speculative-config", "{"], "is not JSON"),
         (["serve", "UNKNOWN"], "model_type 'gpt2' is not supported"),
+        (
+            ["serve", "MODEL", "--quantization", "awq"],
+            "Cannot use --quantization awq. See `latentserve serve",
+        ),
+        (["generate", "Name", "three"], "put quotes around"),
         (["decode", "MODEL"], "give --redis"),
     ],
 )
