@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import socket
 import ssl
 from collections.abc import Coroutine
 from contextlib import AsyncExitStack
@@ -58,7 +59,7 @@ async def run(settings: GatewaySettings, stop: asyncio.Event) -> None:
         )
         await runner.setup()
         stack.push_async_callback(runner.cleanup)
-        await web.SockSite(runner, http_socket, ssl_context=ssl_context).start()
+        await web.SockSite(runner, http_socket, ssl_context=ssl_context, backlog=socket.SOMAXCONN).start()
         addresses = (
             security.join_address(settings.host, p) for p in (grpc_port, http_socket.getsockname()[1])
         )

@@ -130,9 +130,11 @@ def _message(message: Fields) -> Message:
     calls = message.take("tool_calls", list, default=[])
     limits.check_length("tool_calls", calls)
     reasoning = message.take("reasoning", str, default=message.take("reasoning_content", str, default=""))
+    role = message.need("role", str)
+    content = (message.need if role == "user" else message.take)("content", str, list)
     read = Message(
-        role=message.need("role", str),
-        content=_text(message.take("content", str, list, default=""), message.path("content")),
+        role=role,
+        content=_text(content or "", message.path("content")),
         reasoning=reasoning,
         tool_calls=tuple(_call(Fields(call, message.path("tool_calls[]"))) for call in calls),
         **message.given({"tool_call_id": str, "name": str}),

@@ -48,8 +48,9 @@ class Fields:
 
     def finish(self, *harmless: str) -> None:
         """Refuse what is left, as ignoring it might change the answer."""
-        for name in self._left.keys() - harmless:
-            raise InvalidRequest(f"{self.path(name)} is not supported. Leave it out.")
+        if left := sorted(map(self.path, self._left.keys() - harmless)):
+            verb, pronoun = ("is", "it") if len(left) == 1 else ("are", "them")
+            raise InvalidRequest(f"{', '.join(left)} {verb} not supported. Leave {pronoun} out.")
 
 
 def typed(where: str, value: Any, *kinds: type) -> Any:

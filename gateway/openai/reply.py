@@ -10,10 +10,12 @@ from aiohttp import web
 from latentserve.gateway.core import Gateway, translate
 from latentserve.gateway.failures import Kind, explain
 from latentserve.gateway.intake import Order
+from latentserve.gateway.limits import MAX_NAME_LENGTH
 from latentserve.gateway.openai.bodies import Ask
 from latentserve.gateway.openai.choices import Choice, Json, total
 from latentserve.gateway.query import Delta, Ending
 
+ID_HEADER = "X-Request-Id"
 BYTES_PER_SCORED_TOKEN = 100
 _STREAM_HEADERS = {
     "Content-Type": "text/event-stream",
@@ -41,10 +43,11 @@ class Reply:
 
         usage = await self._run(keep)
         tokens = usage["total_tokens" if self._ask.echo else "completion_tokens"]
-        return web.json_response(text=await translate(tokens * BYTES_PER_SCORED_TOKEN, write))
+        text = await translate(tokens * BYTES_PER_SCORED_TOKEN, write)
+        return web.json_response(text=text, headers=id_header(head["id"]))
 
     async def stream(self, head: Json, request: web.Request) -> web.StreamResponse:
-        response, turn = web.StreamResponse(headers=_STREAM_HEADERS), asyncio.Lock()
+        response, turn = web.StreamResponse(headers=_STREAM_HEADERS | id_header(head["id"])), asyncio.Lock()
 
         async def send(data: str) -> None:
             async with turn:
@@ -62,7 +65,7 @@ class Reply:
             if not response.prepared or isinstance(error, ConnectionError):
                 raise
             # The status has left, so the error is an event, and no [DONE] follows it.
-            await send(json.dumps(error_body(*explain(error))))
+            await send(json.dumps(_error_body(*explain(error))))
             self._gateway.count_failure(error)
             return response
         if self._ask.include_usage:
@@ -102,5 +105,16 @@ class Reply:
         }
 
 
-def error_body(kind: Kind, message: str) -> Json:
+def refusal(error: Exception, request_id: str = "") -> web.Response:
+    kind, message = explain(error)
+    return web.json_response(_error_body(kind, message), status=kind.http, headers=id_header(request_id))
+
+
+def id_header(request_id: str) -> dict[str, str]:
+    """An id that was refused may be too long or too odd to send back."""
+    fits = 0 < len(request_id) <= MAX_NAME_LENGTH and request_id.isprintable()
+    return {ID_HEADER: request_id} if fits else {}
+
+
+def _error_body(kind: Kind, message: str) -> Json:
     return {"error": {"message": message, "type": kind.openai_type, "param": None, "code": kind.name}}

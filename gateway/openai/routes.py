@@ -17,7 +17,7 @@ from latentserve.gateway.openai import bodies
 from latentserve.gateway.openai.bodies import Ask
 from latentserve.gateway.openai.choices import ChatChoice, Choice, CompletionChoice, Json, Spelling
 from latentserve.gateway.openai.fields import Fields
-from latentserve.gateway.openai.reply import Reply
+from latentserve.gateway.openai.reply import ID_HEADER, Reply, refusal
 
 UPLOAD_SECONDS = 120  # a body that never ends must not keep its place for ever
 
@@ -70,14 +70,20 @@ class OpenAIRoutes:
             raise NotFound(f"The model {name[:200]!r} is not served here. Ask for {self._model!r}.")
 
     def _ask(self, endpoint: _Endpoint, body: bytes, request_id: str) -> Ask:
-        limits.check_unicode("X-Request-Id", request_id)
+        limits.check_unicode(ID_HEADER, request_id)
         fields = Fields(limits.parse_object("The body", body))
         self._check_model(fields.take("model", str) or self._model)
         return endpoint.read(fields, request_id)
 
     async def _serve(self, request: web.Request, endpoint: _Endpoint) -> web.StreamResponse:
+        request_id = request.headers.get(ID_HEADER) or f"{endpoint.id_prefix}-{secrets.token_hex(12)}"
+        try:
+            return await self._answer(request, endpoint, request_id)
+        except Exception as error:
+            return refusal(error, request_id)
+
+    async def _answer(self, request: web.Request, endpoint: _Endpoint, request_id: str) -> web.StreamResponse:
         arrived = time.monotonic()
-        request_id = request.headers.get("X-Request-Id") or f"{endpoint.id_prefix}-{secrets.token_hex(12)}"
         with self._gateway.admit() as widen:
             body = await _read(request)
             ask = await translate(len(body), lambda: self._ask(endpoint, body, request_id))

@@ -1,9 +1,11 @@
 """The HTTP front, through the real `openai` package."""
 
 import asyncio
+import contextlib
 import io
 import json
 import random
+import socket
 
 import aiohttp
 import openai
@@ -195,6 +197,8 @@ async def test_a_schema_or_a_forced_tool_sends_a_grammar_to_both_workers(rig):
 
 BAD = [
     ({"reasoning_effort": "high"}, "reasoning_effort is not supported"),
+    ({"b": 1, "a": 2}, "a, b are not supported"),
+    ({"messages": [{"role": "user", "text": "hi"}]}, "messages[0].content is missing"),
     ({"best_of": 3}, "best_of"),
     ({"temperature": "hot"}, "temperature must be a number"),
     ({"temperature": float("nan")}, "temperature must be from"),
@@ -234,7 +238,8 @@ async def test_errors_have_openais_shape_and_status(rig):
             ), error
         large = io.BytesIO(b" " * (limits.MAX_REQUEST_BYTES + 1))
         assert (await http.post("/v1/completions", data=large)).status == 413
-        assert (await (await http.get("/v1/embeddings")).json())["error"]["code"] == "not_found"
+        error = (await (await http.post("/chat/completions")).json())["error"]
+        assert error["code"] == "not_found" and "POST /v1/chat/completions" in error["message"]
         saved_by_notepad = '\ufeff{"prompt": "a",\r\n"max_tokens": 1}'.encode()
         assert (await http.post("/v1/completions", data=saved_by_notepad)).status == 200
 
@@ -247,6 +252,34 @@ async def test_errors_have_openais_shape_and_status(rig):
         await client.completions.create(model="org/m", prompt="a", stream=True)
     assert [model.id async for model in client.models.list()] == ["org/m"]
     assert (await client.models.retrieve("org/m")).max_model_len == 4096
+
+
+async def test_whole_streamed_and_refused_replies_carry_the_request_id(rig):
+    client = await connect(rig)
+    whole = await client.completions.create(model="org/m", prompt="a")
+    assert whole._request_id == whole.id == last_job(rig).request_id
+    async with await client.completions.create(model="org/m", prompt="a", stream=True) as stream:
+        assert {chunk.id async for chunk in stream} == {stream.response.headers["X-Request-Id"]}
+    with pytest.raises(openai.BadRequestError) as refusal:
+        await client.completions.create(model="org/m", prompt="", extra_headers={"X-Request-Id": "mine"})
+    assert refusal.value.request_id == "mine"
+
+
+async def test_a_burst_of_connections_waits_in_the_listening_queue(rig):
+    await rig.pair()
+    with contextlib.ExitStack() as burst:  # the gateway's loop is this one, so it accepts none meanwhile
+        for _ in range(200):
+            burst.enter_context(socket.create_connection(("127.0.0.1", rig.settings.port), timeout=10))
+    assert (await rig.client.status())["serving"]
+
+
+async def test_bytes_that_are_not_http_are_logged_in_one_line_without_their_content(rig, caplog):
+    await rig.pair()
+    reader, writer = await asyncio.open_connection("127.0.0.1", rig.settings.port)
+    writer.write(b"GET /health HTTP/1.1\r\nAuthorization: Bearer hunter2\x00\r\n\r\n")
+    assert b" 400 " in await reader.readline()
+    writer.close()
+    assert "not HTTP/1" in caplog.text and "hunter2" not in caplog.text and "Traceback" not in caplog.text
 
 
 ODD = [None, True, -1, 0, 2.5, 10**30, float("inf"), "", "x", "\x00{{", [], [[]], [None], [-1], {}, {"a": {}}]
