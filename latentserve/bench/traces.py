@@ -15,6 +15,7 @@ from latentserve.errors import ConfigError
 
 MOONCAKE_BLOCK_TOKENS = 512
 AZURE_COLUMNS = ("TIMESTAMP", "ContextTokens", "GeneratedTokens")
+_TITLE_LINES = 50  # a title or notes may come before the first request
 _DELIMITERS = ",;\t|"
 
 Lines = list[tuple[int, str]]
@@ -23,7 +24,7 @@ Lines = list[tuple[int, str]]
 def read_trace(path: Path | str) -> list[Shape]:
     """The requests in order of arrival, the first at 0 s. Any doubt is an error that names the line."""
     lines = _lines(Path(path))
-    is_json = bool(lines) and lines[0][1].startswith(("{", "["))
+    is_json = any(re.match(r"\[?\s*\{", line) for _, line in lines[:_TITLE_LINES])
     try:
         shapes = sorted(_mooncake(lines) if is_json else _azure(lines), key=lambda shape: shape.arrival or 0)
     except ValueError as error:
@@ -89,14 +90,14 @@ def _azure(lines: Lines) -> Iterator[Shape]:
 
 
 def _find_header(lines: Lines) -> tuple[int, str, list[str]]:
-    for position, (_, line) in enumerate(lines[:50]):  # a title or notes may come first
+    for position, (_, line) in enumerate(lines[:_TITLE_LINES]):
         for delimiter in _DELIMITERS:
             header = [_plain(cell) for cell in _cells(line, delimiter)]
             if all(header.count(_plain(name)) == 1 for name in AZURE_COLUMNS):
                 return position, delimiter, header
     raise ValueError(
         f"no line names the columns {', '.join(AZURE_COLUMNS)} once each, as in an Azure trace, "
-        "and the first line is no JSON object, as in a Mooncake trace."
+        "and none is a JSON object, as in a Mooncake trace."
     )
 
 

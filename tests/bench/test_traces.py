@@ -45,7 +45,7 @@ def test_traces_read_the_same_however_they_were_saved(tmp_path, save):
         AZURE.replace(",", ";").replace(".", ",").replace("1200", "1.200"),
         AZURE.replace("1200", '"1,200"'),
         AZURE.replace("1200", "1.2E+03"),
-        "Exported trace,,\n,,\n" + AZURE.lower() + ",,\n",
+        "[Exported] trace,,\n,,\n" + AZURE.lower() + ",,\n",
         "\n".join(AZURE.splitlines()[i] for i in (0, 2, 1)),
     ],
 )
@@ -64,6 +64,7 @@ def test_a_spreadsheets_csv_reads_like_the_original(tmp_path, text):
         (AZURE.splitlines()[0], "holds no requests"),
         ("a,b\n1,2\n", "no line names the columns"),
         (MOONCAKE + '\n{"timestamp": 3', "line 4 is not a JSON object"),
+        ("# A note\n" + MOONCAKE, "line 1 is not a JSON object"),
         (MOONCAKE.replace('"output_length": 4', '"x": 4'), "line 2 lacks output_length"),
         (MOONCAKE.replace("2000", "NaN"), "line 2: timestamp is nan"),
     ],
