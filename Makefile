@@ -41,7 +41,7 @@ test-all: install
 chaos: install
 	$(BIN)/python -m tests.faults.chaos $(ARGS)
 
-load: install
+load: $(VENV)/.load
 	mkdir -p $(dir $(REPORT))
 	$(BIN)/locust -f deploy/locustfile.py --headless --only-summary --host $(TARGET) \
 		--users $(USERS) --spawn-rate $(USERS) --run-time $(DURATION) --html $(REPORT) $(ARGS)
@@ -87,6 +87,6 @@ $(VENV)/.runtime: $(VENV)/.torch pyproject.toml
 	$(PIP) -e .
 	touch $@
 
-$(VENV)/.test: $(VENV)/.runtime
-	$(PIP) -e ".[test]"
+$(VENV)/.test $(VENV)/.load: $(VENV)/.%: $(VENV)/.runtime
+	$(PIP) -e ".[$*]"
 	touch $@

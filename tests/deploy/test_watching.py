@@ -84,8 +84,9 @@ def make_load(fleet, folder, arguments, duration):
     """The exit code of `make load`, its output, and its statistics by row."""
     variables = {"VENV": sys.prefix, "TARGET": fleet.gateways[0].target, "USERS": 2, "DURATION": duration}
     variables |= {"REPORT": folder / "load.html", "ARGS": f"--json-file {folder}/load {arguments}"}
+    installed = f"--old-file={sys.prefix}/.load"
     result = subprocess.run(
-        ["make", "--old-file=install", "load", *(f"{name}={value}" for name, value in variables.items())],
+        ["make", installed, "load", *(f"{name}={value}" for name, value in variables.items())],
         env=os.environ | {"LATENTSERVE_API_KEY": "key"},
         cwd=DEPLOY.parent,
         capture_output=True,
