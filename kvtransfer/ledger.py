@@ -81,7 +81,7 @@ class Ledger:
         self._version = 0
         self._restating = True
         self._closed = False
-        self._wake, self._running = asyncio.Event(), asyncio.Lock()
+        self._wake, self._running, self._flushing = asyncio.Event(), asyncio.Lock(), asyncio.Lock()
 
     def hold(self, attempt: int, request_id: str, state: str, pages: Sequence[int]) -> None:
         """Record, or replace, what this worker holds for an attempt."""
@@ -136,8 +136,9 @@ class Ledger:
 
     async def flush(self) -> None:
         """Renew the lease, and write until Redis agrees with this worker."""
-        while not await self._write() or self.backlog:
-            pass
+        async with self._flushing:  # two writes at once could overtake each other
+            while not await self._write() or self.backlog:
+                pass
 
     async def close(self) -> None:
         """End `run` and leave the fleet. If Redis is away, the lease does that instead."""

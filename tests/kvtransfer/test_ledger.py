@@ -145,6 +145,26 @@ async def test_everything_is_restated_after_an_outage(server, directory, fault):
         assert await directory.holdings("old") == []
 
 
+async def test_a_flush_returns_only_when_an_earlier_write_has_landed(server, directory, monkeypatch):
+    ledger = Ledger(server.url, record("a"))
+    await ledger.flush()
+    script, delayed = ledger._store.script, asyncio.Event()
+
+    async def first_one_late(*arguments):
+        if not delayed.is_set():
+            delayed.set()
+            await asyncio.sleep(0.2)
+        return await script(*arguments)
+
+    monkeypatch.setattr(ledger._store, "script", first_one_late)
+    ledger.hold(1, "r", "running", [0])
+    earlier = asyncio.create_task(ledger.flush())
+    await delayed.wait()
+    await ledger.flush()
+    assert earlier.done() and await directory.holdings("r") == [Holding("r", 1, "a", "running", 1)]
+    await ledger.close()
+
+
 async def test_an_outage_grows_no_backlog(nowhere):
     ledger = Ledger(f"redis://127.0.0.1:{nowhere}", record("a"))
     for attempt in range(3000):
