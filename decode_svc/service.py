@@ -136,5 +136,8 @@ class DecodeAttempts(Attempts):
         report.handoffs_completed, report.bytes_transferred = self._completed, self._bytes
         report.transports.update(self._transports)
 
+    def stalled_seconds(self) -> float:
+        return self._receiver.stalled_seconds()
+
     def close(self) -> None:
         self._receiver.close()

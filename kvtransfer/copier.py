@@ -1,5 +1,6 @@
 """Copying a block between the pool and a staging buffer, in one kernel on a stream of its own."""
 
+import time
 from collections.abc import Sequence
 from itertools import accumulate
 
@@ -30,6 +31,7 @@ class Planes:
         self.offsets = np.array([plane.storage_offset() for plane in planes])
         self.sizes = np.array([plane.shape[1] for plane in planes])
         self.bytes_before = [0, *accumulate(self.sizes.tolist())]  # one page's bytes in planes[:n]
+        self.copying: dict[Copier, float] = {}  # since when
         apart = any(plane.untyped_storage().data_ptr() != storage.data_ptr() for plane in planes)
         if apart or ((self.offsets | self.sizes) % 16).any() or not all(p.is_contiguous() for p in planes):
             raise ValueError("Planes must be contiguous views of one buffer, in multiples of 16 bytes.")
@@ -47,6 +49,11 @@ class Planes:
         if len(array) and not 0 <= array.min() <= array.max() < self.pages:
             raise ValueError(f"Pages must be from 0 to {self.pages - 1}.")
         return array
+
+    def stalled_seconds(self) -> float:
+        """How long the oldest copy that is under way has taken. For any thread."""
+        now = time.monotonic()
+        return now - min(self.copying.copy().values(), default=now)
 
     def size_of(self, block: Block) -> int:
         first, end = block.first_plane, block.first_plane + block.planes
@@ -92,10 +99,14 @@ class Copier:
 
     def _copy(self, source: Tensor, destination: Tensor, count: int) -> bytes:
         arguments = (self._target, source, destination, self._runs[:count], self._sums[:count])
-        if self._stream is None:
-            copy_runs(*arguments)
-        else:
-            with torch.cuda.stream(self._stream):
+        self._planes.copying[self] = time.monotonic()
+        try:
+            if self._stream is None:
                 copy_runs(*arguments)
-            self._stream.synchronize()
+            else:
+                with torch.cuda.stream(self._stream):
+                    copy_runs(*arguments)
+                self._stream.synchronize()
+        finally:
+            del self._planes.copying[self]
         return self._sums.numpy()[:count].tobytes()

@@ -59,6 +59,9 @@ class Receiver:
             fetch.end(TransferError(str(error)))
         return fetch
 
+    def stalled_seconds(self) -> float:
+        return self._planes.stalled_seconds()
+
     def close(self) -> None:
         """Fail every fetch. When this returns, nothing writes the pool."""
         with self._lock:

@@ -75,6 +75,9 @@ class Sender:
         )
         return offer
 
+    def stalled_seconds(self) -> float:
+        return self._planes.stalled_seconds()
+
     def close(self) -> None:
         """Cut every link. When this returns, nothing reads the pool."""
         if self._closed:

@@ -80,5 +80,8 @@ class PrefillAttempts(Attempts):
         report.open_handoffs = len(self._exports)
         report.handoffs_completed, report.bytes_transferred = self._completed, self._bytes
 
+    def stalled_seconds(self) -> float:
+        return self._sender.stalled_seconds()
+
     def close(self) -> None:
         self._sender.close()

@@ -144,5 +144,9 @@ class Attempts:
     def describe(self, report: pb.Report) -> None:
         """Add the role's own figures."""
 
+    def stalled_seconds(self) -> float:
+        """How long the role's oldest copy of pages has been under way."""
+        return 0.0
+
     def close(self) -> None:
         """Stop the role's transfers."""

@@ -19,7 +19,7 @@ from latentserve.kvtransfer.transport import STAGING_BYTES
 from latentserve.settings import WorkerSettings
 
 STUCK_SECONDS = 8.0
-"""Without finishing one layer."""
+"""Without finishing one layer, or one copy of pages."""
 
 COMPILE_SECONDS = 300.0
 

@@ -11,10 +11,10 @@ import socket
 import sys
 from collections.abc import Callable
 from contextlib import AsyncExitStack
-from typing import Literal
+from typing import Literal, NoReturn
 
 from latentserve.engine.distributed import global_rank
-from latentserve.errors import ConfigError, LatentServeError
+from latentserve.errors import ConfigError
 from latentserve.kvtransfer.ledger import Ledger
 from latentserve.kvtransfer.records import WorkerRecord
 from latentserve.metrics import WorkerMetrics
@@ -23,7 +23,7 @@ from latentserve.security import bind, require_secret_beyond_loopback
 from latentserve.settings import WorkerSettings
 from latentserve.worker.addresses import for_group, grpc_address
 from latentserve.worker.attempts import Attempts, Parts
-from latentserve.worker.engine_thread import EngineThread
+from latentserve.worker.engine_thread import STUCK_SECONDS, EngineThread
 from latentserve.worker.server import WorkerServer
 
 PROTOCOL = "1"
@@ -80,7 +80,7 @@ async def run_worker(
         server.attempts = attempts
         gc.freeze()  # or a full collection walks the model and its libraries in the middle of a step
         log.info("%s is serving on %s with %s kernels.", worker_id, built.device, built.kernels)
-        await _serve(server, thread, stop)
+        await _serve(server, attempts, thread, stop)
         await _drain(server, attempts, thread, settings.drain_timeout)
 
 
@@ -106,37 +106,54 @@ async def _wait_for(future: asyncio.Future, thread: EngineThread, stop: asyncio.
     return not thread.ended.done()
 
 
-async def _serve(server: WorkerServer, thread: EngineThread, stop: asyncio.Event) -> None:
+def _stuck_in(attempts: Attempts, thread: EngineThread) -> str:
+    """Where the worker is stuck, if it is. A device that hangs under an idle engine shows only in copies."""
+    if thread.stuck():
+        return thread.whereabouts()
+    return "a copy of pages" if attempts.stalled_seconds() > STUCK_SECONDS else ""
+
+
+def _give_up(where: str) -> NoReturn:
+    """Without cleaning up, which would wait for the hung device. Its records expire with its lease."""
+    log.error("The worker is stuck in %s, and exits. Start it again.", where)
+    os._exit(1)
+
+
+async def _serve(server: WorkerServer, attempts: Attempts, thread: EngineThread, stop: asyncio.Event) -> None:
     await server.set_state(Report.STATE_READY)
     stuck_for = 0.0
     while not stop.is_set() and not thread.stopping.is_set():
         await asyncio.wait([thread.ended], timeout=WATCH_SECONDS)
         if thread.ended.done():
             return thread.ended.result()
-        if (stuck := thread.stuck()) != bool(stuck_for):
+        stuck = _stuck_in(attempts, thread)
+        if bool(stuck) != bool(stuck_for):
             await server.set_state(Report.STATE_STUCK if stuck else Report.STATE_READY)
             if stuck:
-                log.error("The engine has stopped making progress, in %s.", thread.whereabouts())
+                log.error("The worker has stopped making progress, in %s.", stuck)
         stuck_for = stuck_for + WATCH_SECONDS if stuck else 0.0
         if stuck_for > GIVE_UP_SECONDS:
-            raise LatentServeError(f"The engine is stuck in {thread.whereabouts()}. Restart the worker.")
+            _give_up(stuck)
 
 
 async def _drain(server: WorkerServer, attempts: Attempts, thread: EngineThread, timeout: float) -> None:
     """Take nothing new, let hand-offs and streams finish, and give back those that take too long."""
+
+    async def wait_until(condition: Callable[[], bool], seconds: float) -> None:
+        deadline = asyncio.get_running_loop().time() + seconds
+        while not condition() and asyncio.get_running_loop().time() < deadline:
+            if stuck := _stuck_in(attempts, thread):
+                _give_up(stuck)
+            await asyncio.sleep(0.02)
+
     thread.stopping.set()
     attempts.draining = True
     await server.set_state(Report.STATE_DRAINING)
     attempts.give_back(lambda attempt: attempt.state == "waiting")
     if attempts.open:
         log.info("Draining %d requests, for at most %g s.", len(attempts.open), timeout)
-    await _until(lambda: not attempts.open or thread.ended.done(), timeout)
+    await wait_until(lambda: not attempts.open or thread.ended.done(), timeout)
     attempts.give_back(lambda attempt: True)
     thread.engine.stop()
-    await _until(thread.ended.done, timeout + 5)  # other attention groups may still be draining
-
-
-async def _until(condition: Callable[[], bool], timeout: float) -> None:
-    deadline = asyncio.get_running_loop().time() + timeout
-    while not condition() and asyncio.get_running_loop().time() < deadline:
-        await asyncio.sleep(0.02)
+    await wait_until(thread.ended.done, timeout + 5)  # other attention groups may still be draining
+    await wait_until(lambda: not attempts.stalled_seconds(), STUCK_SECONDS + 1)  # `close` waits for copies

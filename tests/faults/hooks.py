@@ -8,10 +8,11 @@ import time
 from latentserve.engine import pool
 from latentserve.engine.runner import Runner
 from latentserve.engine.scheduler import Scheduler
+from latentserve.kvtransfer import copier
 from latentserve.kvtransfer.offer import Offer
 from latentserve.kvtransfer.receiver import Receiver
 from latentserve.kvtransfer.sender import Sender
-from latentserve.worker import engine_thread
+from latentserve.worker import engine_thread, lifecycle
 
 POISON_SEED = 666
 """A request with this seed kills every worker that computes it."""
@@ -27,12 +28,13 @@ class Controls(ctypes.Structure):
         ("held", ctypes.c_bool),  # whether it is stopped there now
         ("compiling", ctypes.c_bool),  # it stops in a function named as a compiler's are
         ("loading", ctypes.c_bool),  # the model's load waits while this is set
+        ("copies_hang", ctypes.c_bool),  # a copy of pages does not end while this is set
         ("layer_seconds", ctypes.c_double),  # added to each layer of a prefill
         ("step_seconds", ctypes.c_double),
     )
 
     def free(self):
-        self.steps, self.compiling, self.loading = FREELY, False, False
+        self.steps, self.compiling, self.loading, self.copies_hang = FREELY, False, False, False
         self.layer_seconds = self.step_seconds = 0
 
 
@@ -46,8 +48,11 @@ def wrap(owner, name):
     return replace
 
 
-def install(controls, page_log, clock_skew=0):
+def install(controls, page_log, clock_skew=0, impatient=False):
+    """An `impatient` worker finds itself stuck, and gives up, within seconds."""
     controls.held = False
+    if impatient:
+        engine_thread.STUCK_SECONDS = lifecycle.STUCK_SECONDS = lifecycle.GIVE_UP_SECONDS = 2.0
     _control_steps(controls)
     _log_page_digests(page_log)
     for clock in ("time", "monotonic") if clock_skew else ():
@@ -56,6 +61,12 @@ def install(controls, page_log, clock_skew=0):
     @wrap(pool, "allocate")
     def allocate_poisoned(allocate, *arguments):
         return [plane.fill_(0xFF) for plane in allocate(*arguments)]  # NaN in every type
+
+    @wrap(copier, "copy_runs")
+    def copy_late(copy, *arguments):
+        while controls.copies_hang:
+            time.sleep(0.02)
+        copy(*arguments)
 
     @wrap(engine_thread, "build")
     def build_late(build, *arguments, **keywords):

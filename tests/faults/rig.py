@@ -95,7 +95,7 @@ class Rig(Fleet):
         self._cleanup.enter_context(self.redis)
         return super().__enter__()
 
-    def start(self, role, *, clock_skew=0, loading=False, **overrides):
+    def start(self, role, *, clock_skew=0, loading=False, impatient=False, **overrides):
         if role == "gateway":
             return super().start(role, **{"grpc_port": free_port(), "port": free_port()} | overrides)
         link, pages = (self._cleanup.enter_context(Proxy(free_port())) for _ in range(2))
@@ -103,7 +103,7 @@ class Rig(Fleet):
         addresses = {"advertise": link.address, "advertise_transfer": pages.address}
         controls = RawValue(hooks.Controls, hooks.FREELY)
         controls.loading = loading
-        setup = partial(hooks.install, controls, self.folder / "pages.log", clock_skew)
+        setup = partial(hooks.install, controls, self.folder / "pages.log", clock_skew, impatient)
         worker = super().start(role, setup=setup, **ports | addresses | overrides)
         worker.controls, worker.link, worker.pages = controls, link, pages
         return worker

@@ -68,6 +68,35 @@ def test_silence_is_noticed_in_10_s_and_the_answer_is_the_same(rig, role, stage,
     assert strike(rig, role, stage, blows[fault], request())[1] < 10
 
 
+def replace_by_impatient(rig, role):
+    getattr(rig, role)[0].terminate()
+    getattr(rig, role)[0].wait()
+    return rig.add(role, impatient=True)
+
+
+@pytest.mark.parametrize("role", [pytest.param("prefill", marks=slow), "decode"])
+def test_a_worker_whose_copy_of_pages_hangs_is_left_and_exits(rig, role):
+    # As when a GPU hangs under an idle engine, which then never gets a step to be stuck in.
+    victim = replace_by_impatient(rig, role)
+    victim.controls.copies_hang = True
+    answer = rig.stream(request(), timeout=30).result()
+    assert same(answer, rig.expected(request())) and answer.route.attempts > 1
+    assert victim.wait(30) == 1 and "stuck in a copy of pages" in victim.log
+
+
+@slow
+@pytest.mark.parametrize("draining", [False, True])
+def test_a_worker_that_stays_stuck_exits_and_a_drain_does_not_hide_it(rig, draining):
+    victim = replace_by_impatient(rig, "decode")
+    victim.controls.steps = 3
+    stream = rig.stream(request(), timeout=victim.settings.drain_timeout / 2)
+    stream.wait_for(4)
+    if draining:
+        victim.terminate()
+    assert same(stream.result(), rig.expected(request())) and stream.result().route.attempts == 2
+    assert victim.wait(30) == 1 and "The worker is stuck in" in victim.log
+
+
 def test_a_moved_request_keeps_its_seed_its_penalties_and_a_half_matched_stop_string(rig):
     fields = request(max_tokens=40, presence_penalty=1.5, logprobs=True)
     text = rig.expected(fields).text
