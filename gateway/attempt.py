@@ -11,7 +11,7 @@ from dataclasses import dataclass, fields
 from enum import StrEnum
 
 from latentserve.gateway.link import Link, unpack
-from latentserve.gateway.routing import Plan
+from latentserve.gateway.routing import Plan, Router
 from latentserve.metrics import GatewayMetrics
 from latentserve.proto import worker_pb2 as pb
 from latentserve.request import Request, Token
@@ -35,7 +35,12 @@ class Failure:
 
 class Attempt:
     def __init__(
-        self, request: Request, plan: Plan, deliver: Callable[[Token], None], metrics: GatewayMetrics
+        self,
+        request: Request,
+        plan: Plan,
+        deliver: Callable[[Token], None],
+        router: Router,
+        metrics: GatewayMetrics,
     ) -> None:
         self.worker, self.prefill = plan.worker, plan.prefill
         self.cached_tokens = 0
@@ -45,8 +50,9 @@ class Attempt:
         self._id = secrets.randbits(64)
         self._job, self._sampling = _job(request), request.sampling
         self._first = self._next = len(request.output)
-        self._deliver, self._metrics = deliver, metrics
-        self._phase, self._phase_began = "reserve" if self.prefill else "prefill", time.monotonic()
+        self._deliver, self._router, self._metrics = deliver, router, metrics
+        self._began = time.monotonic()
+        self._phase, self._phase_began = "reserve" if self.prefill else "prefill", self._began
         self._queued_on, self._queued = plan.prefill or plan.worker, 0
 
         self._queue(plan.prefill or plan.worker, plan.uncached_tokens)
@@ -78,13 +84,16 @@ class Attempt:
                 entries = zip(event.prompt_logprobs.positions, unpack(event.prompt_logprobs), strict=True)
                 known = len(self.prompt_logprobs)
                 self.prompt_logprobs += [token for position, token in entries if position > known]
-            case "committed":
+            case "committed" if self.prefill:
+                self._router.transfer_worked(self.prefill, self.worker)
                 self.committed = event.committed
                 self._metrics.transfer_bytes.labels(self.committed.transport).inc(self.committed.bytes)
                 self._release(self.prefill)
                 self._enter("decode")
             case "failed":
                 cause = Cause[pb.Failed.Cause.Name(event.failed.cause).removeprefix("CAUSE_")]
+                if cause is Cause.TRANSFER and self.prefill:
+                    self._router.transfer_failed(self.prefill, self.worker, self._began)
                 self.end(Failure(cause, link.id, event.failed.message))
 
     def on_token(self, position: int, token: Token) -> None:

@@ -105,7 +105,7 @@ class Generation:
             chain_root=self._backend.router.root(plan.worker, self._salt),
         )
         self.attempts += 1
-        self.attempt = Attempt(request, plan, self._deliver, self._backend.metrics)
+        self.attempt = Attempt(request, plan, self._deliver, self._backend.router, self._backend.metrics)
         return await self.attempt.ended
 
     async def _place(self) -> Plan:
@@ -148,8 +148,6 @@ class Generation:
             return await self._weigh_refusal(failure)
         if cause is Cause.TRANSFER and self.attempt.prefill:
             self._backend.metrics.transfer_failures.inc()
-            if self.attempt.prefill.id in self._shunned:
-                self._backend.router.part(self.attempt.prefill, self.attempt.worker)
             self._shunned.add(self.attempt.prefill.id)
             self._senders.append(self.attempt.prefill)
         else:

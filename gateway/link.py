@@ -10,7 +10,7 @@ from typing import Any, Protocol
 import grpc
 
 from latentserve import security
-from latentserve.errors import Unavailable
+from latentserve.errors import ConfigError, Unavailable
 from latentserve.kvtransfer.records import LEASE_SECONDS, WorkerRecord
 from latentserve.proto import worker_pb2 as pb
 from latentserve.proto.worker_pb2_grpc import WorkerStub
@@ -75,22 +75,27 @@ class Link:
 
     async def describe(self) -> pb.Report:
         """A fresh report, or the last one if the worker does not answer."""
-        if self.connected:
-            with suppress(grpc.RpcError):
-                call = self._stub.Describe(pb.Empty(), timeout=DESCRIBE_SECONDS, metadata=self._metadata)
-                return await call
-        return self.report
+        if not self.connected:
+            return self.report
+        call = self._stub.Describe(pb.Empty(), timeout=DESCRIBE_SECONDS, metadata=self._metadata)
+        # A link that ends meanwhile cancels the call, which must not pass for the caller's own cancelling.
+        (report,) = await asyncio.gather(call, return_exceptions=True)
+        return report if isinstance(report, pb.Report) else self.report
 
     async def run(self) -> None:
         """Stay connected until cancelled."""
         pause, longest = RECONNECT_SECONDS
         while True:
-            async with security.cluster_channel(self._settings, self.record.address) as channel:
-                self._stub = WorkerStub(channel)
-                reason = await self._attach()
-                pause = RECONNECT_SECONDS[0] if self.connected else min(2 * pause, longest)
-                self._outbox.clear()
-                self._set_state("unreachable", reason)
+            try:
+                async with security.cluster_channel(self._settings, self.record.address) as channel:
+                    self._stub = WorkerStub(channel)
+                    reason = await self._attach()
+                    pause = RECONNECT_SECONDS[0] if self.connected else min(2 * pause, longest)
+                    self._outbox.clear()
+                    self._set_state("unreachable", reason)
+            except ConfigError as error:  # the TLS files are read each time, and may be in mid-renewal
+                pause = longest
+                self._set_state("unreachable", str(error))
             await asyncio.sleep(pause)
 
     async def _attach(self) -> str:

@@ -12,6 +12,7 @@ from latentserve.kvtransfer.directory import Directory
 from latentserve.page_hash import PAGE_SIZE, chain_root, page_names, pages_for
 
 PARTED_SECONDS = 10.0  # how long a pair whose transfers keep failing is passed over
+REMEMBERED_SECONDS = 600.0  # how long a failed transfer counts against a pair that has had no other
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,7 @@ class Plan:
 class Router:
     def __init__(self, directory: Directory, cluster_secret: str) -> None:
         self._directory, self._secret = directory, cluster_secret
+        self._failed_at: dict[tuple[str, str], float] = {}  # pairs whose last transfer failed
         self._parted_until: dict[tuple[str, str], float] = {}
 
     def root(self, link: Link, cache_salt: str) -> bytes:
@@ -82,9 +84,17 @@ class Router:
         prefill = best(partners[worker.id], prefill_seconds) if partners[worker.id] else None
         return Plan(worker, prefill, uncached(prefill or worker))
 
-    def part(self, prefill: Link, decode: Link) -> None:
-        self._parted_until = {pair: self._parted_until[pair] for pair in self.parted()}
-        self._parted_until[prefill.id, decode.id] = time.monotonic() + PARTED_SECONDS
+    def transfer_failed(self, prefill: Link, decode: Link, began: float) -> None:
+        """Two in a row part a pair. Those that were open together count once: one reset ends them all."""
+        pair, now = (prefill.id, decode.id), time.monotonic()
+        self._failed_at = {key: at for key, at in self._failed_at.items() if now - at < REMEMBERED_SECONDS}
+        if self._failed_at.setdefault(pair, now) < began:
+            self._failed_at[pair] = now
+            self._parted_until = {key: self._parted_until[key] for key in self.parted()}
+            self._parted_until[pair] = now + PARTED_SECONDS
+
+    def transfer_worked(self, prefill: Link, decode: Link) -> None:
+        self._failed_at.pop((prefill.id, decode.id), None)
 
     def parted(self) -> list[tuple[str, str]]:
         now = time.monotonic()

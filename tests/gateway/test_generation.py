@@ -9,10 +9,12 @@ import aiohttp
 import pytest
 from grpc import StatusCode
 
+from latentserve import security
 from latentserve.client import CallFailed, join
+from latentserve.errors import ConfigError
 from latentserve.gateway import generation, link
 from latentserve.proto import worker_pb2 as pb
-from tests.gateway.fakes import expected, until
+from tests.gateway.fakes import FakeWorker, expected, until
 
 ASK = {"prompt": "hello", "max_tokens": 10, "seed": 3}
 ANSWER = expected(b"hello", 10, seed=3)
@@ -110,6 +112,62 @@ async def test_transfers_that_keep_failing_fall_back_to_one_worker(rig):
     assert f"Pages from {prefill.id} do not reach {decode.id}" in (await rig.client.status())["notes"][0]
     assert (await rig.client.generate(**ASK)).route.attempts == 1
     await rig.idle()
+
+
+async def test_a_sender_whose_pages_never_arrive_is_passed_over_though_no_request_meets_it_twice(rig):
+    broken, _ = await rig.worker("prefill"), await rig.worker("prefill", queued_tokens=1000)
+    decode = await rig.worker("decode")
+    await rig.gateway()
+    broken.stall_at = 0
+
+    async def fail_together(count):
+        calls = [asyncio.create_task(rig.client.generate(**ASK)) for _ in range(count)]
+        await until(lambda: len(broken.attempts) == count)
+        for attempt in list(broken.attempts):
+            decode.emit(attempt, failed=pb.Failed(cause="CAUSE_TRANSFER"))
+        assert [(await call).route.attempts for call in calls] == [2] * count
+        await rig.idle()
+        return (await rig.client.status())["notes"]
+
+    assert await fail_together(3) == []  # one reset connection
+    broken.stall_at = None
+    assert (await rig.client.generate(**ASK)).route.prefill_worker == broken.id
+    broken.stall_at = 0
+    assert await fail_together(1) == []  # a transfer worked in between
+    assert f"Pages from {broken.id} do not reach {decode.id}" in " ".join(await fail_together(1))
+    assert (await rig.client.generate(**ASK)).route.attempts == 1
+
+
+async def test_a_link_outlives_tls_files_that_cannot_be_read_for_a_moment(rig, monkeypatch):
+    worker = await rig.worker("decode")
+    await rig.gateway()
+
+    def half_written(*_):
+        raise ConfigError("Cannot load cert.pem.")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(security, "cluster_channel", half_written)
+        worker.silent = True
+        patch.setattr(link, "LEASE_SECONDS", 0.5)
+        await rig.status(lambda status: "cert.pem" in status["workers"][0]["problem"])
+    worker.silent = False
+    await rig.state(worker, "ready")
+
+
+async def test_status_answers_when_a_link_ends_while_its_worker_is_being_asked(rig, monkeypatch):
+    async def describe(worker, *_):
+        if freezes:
+            worker.silent = True
+            await asyncio.Event().wait()
+        return worker.report
+
+    freezes = False
+    monkeypatch.setattr(FakeWorker, "Describe", describe)
+    worker = await rig.worker("decode")
+    await rig.gateway()
+    monkeypatch.setattr(link, "LEASE_SECONDS", 0.25)
+    freezes = True
+    assert (await asyncio.wait_for(rig.client.status(), 10))["workers"][0]["id"] == worker.id
 
 
 async def test_a_request_that_breaks_workers_gets_to_break_only_a_few(rig):
