@@ -20,7 +20,7 @@ services:
 
   gateway:
     image: ${GATEWAY_IMAGE:-latentserve-gateway}
-    command: latentserve gateway
+    command: latentserve gateway ${GATEWAY_ARGS:-}
     environment:
       LATENTSERVE_MODEL: ${MODEL:?set it in .env}
       LATENTSERVE_MAX_MODEL_LEN: "163840"

@@ -8,7 +8,7 @@ services:
     command: >-
       torchrun --nnodes 2 --node-rank 1 --nproc-per-node 8
       --master-addr ${H100_0:?set it in .env} --master-port 29500
-      -m latentserve prefill
+      -m latentserve prefill ${WORKER_ARGS:-}
     environment:
       LATENTSERVE_MODEL: ${MODEL:?set it in .env}
       LATENTSERVE_TENSOR_PARALLEL_SIZE: "2"

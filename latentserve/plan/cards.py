@@ -32,6 +32,8 @@ CARDS = {
 
 def read_gpus(text: str) -> dict[Card, int]:
     """Reads "h100:16,h20:16"."""
+    if not text.strip():
+        raise ConfigError("Name the cards, as in --gpus h100:16,h20:16.")
     counts: dict[Card, int] = {}
     for entry in text.lower().split(","):
         parts = re.fullmatch(r"\s*(\w+)\s*(?::\s*([1-9]\d{0,8}))?\s*", entry)

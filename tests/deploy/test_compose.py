@@ -48,6 +48,19 @@ def test_every_compose_file_is_valid_and_sets_only_real_settings(path, tmp_path)
     )
 
 
+def test_flags_in_the_env_file_reach_the_gateway_and_the_workers(tmp_path):
+    env_file = shutil.copy(DEPLOY / "fleet" / "env.example", tmp_path / ".env")
+    drafts = '{"num_speculative_tokens": 1}'
+    more = {"GATEWAY_ARGS": "--served-model-name v32", "WORKER_ARGS": f"--speculative-config '{drafts}'"}
+    fill_in(env_file, dict.fromkeys(("CONTROL", "H20_0", "H20_1", "INTERFACE"), "filled") | more)
+    control, host = (
+        compose_config(DEPLOY / "fleet" / name, env_file=env_file)["services"]
+        for name in ("control.yaml", "h20-1.yaml")
+    )
+    assert control["gateway"]["command"][-3:] == ["gateway", "--served-model-name", "v32"]
+    assert host["decode"]["command"][-3:] == ["decode", "--speculative-config", drafts]
+
+
 def test_the_images_pin_every_dependency():
     project = tomllib.loads((DEPLOY.parent / "pyproject.toml").read_text())["project"]
     pins = (DEPLOY / "pins.txt").read_text() + (DEPLOY / "gpu-stack.txt").read_text()

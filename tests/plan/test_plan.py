@@ -69,6 +69,7 @@ def test_room_for_one_copy_gives_one_deployment_in_both_roles(plan):
     [
         ((LITE, "h100:1", "--gpu-memory-utilization", 0.3), "Use h100:2"),
         ((LITE, "h1000:8"), "CARD one of h100"),
+        ((LITE, ""), "Name the cards"),
         ((LITE, "h100:0"), "cannot read 'h100:0'"),
         ((LITE, "h100:9999"), "at most 512"),
         ((LITE, "h100:2", "--input-len", 10**6), "must be within --max-model-len"),
