@@ -132,7 +132,8 @@ class Ledger:
                 away = False
                 await asyncio.sleep(GATHER_SECONDS)
                 with contextlib.suppress(TimeoutError):
-                    await asyncio.wait_for(self._wake.wait(), self._lease / 5)
+                    async with asyncio.timeout(self._lease / 5):
+                        await self._wake.wait()
 
     async def flush(self) -> None:
         """Renew the lease, and write until Redis agrees with this worker."""

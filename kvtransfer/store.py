@@ -19,8 +19,9 @@ class Store:
     def __init__(self, url: str) -> None:
         try:
             # Callers decide what to repeat: a write that timed out may still land.
+            # A socket timeout would bring in `asyncio.wait_for`, which loses cancels on Python 3.11.
             pool = BlockingConnectionPool.from_url(
-                url, max_connections=CONNECTIONS, protocol=2, retry=Retry(NoBackoff(), 0)
+                url, max_connections=CONNECTIONS, protocol=2, retry=Retry(NoBackoff(), 0), socket_timeout=None
             )
             pool.connection_class(**pool.connection_kwargs)  # refuses unknown options, without connecting
         except (ValueError, TypeError, RedisError):

@@ -165,6 +165,22 @@ async def test_a_flush_returns_only_when_an_earlier_write_has_landed(server, dir
     await ledger.close()
 
 
+async def test_a_cancel_is_never_lost_in_a_call_to_redis(directory):
+    async def poll():
+        while not cancelled:
+            await directory.workers()
+
+    for turns in range(1, 40):
+        cancelled = False
+        await directory.workers()  # so that a connection is ready
+        task = asyncio.create_task(poll())
+        for _ in range(turns):
+            await asyncio.sleep(0)
+        cancelled = task.cancel()
+        await asyncio.wait([task])
+        assert task.cancelled()
+
+
 async def test_an_outage_grows_no_backlog(nowhere):
     ledger = Ledger(f"redis://127.0.0.1:{nowhere}", record("a"))
     for attempt in range(3000):
