@@ -186,6 +186,37 @@ def test_a_refusal_by_prefill_strands_no_reservation(model):
 
 
 @pytest.mark.slow
+def test_a_reservation_that_decode_takes_back_in_mid_fetch_strands_nothing(model):
+    with Rig(model, num_pages=8, max_model_len=448) as rig:
+        growing, revoked = request(193, max_tokens=140), request(180, 1)  # 4 pages and later 6, and 3
+        answers = [rig.expected(fields) for fields in (growing, revoked)]
+        rig.decode[0].controls.step_seconds = 0.5
+        first = rig.stream(growing)
+        first.wait_for(2)
+        rig.prefill[0].controls.compiling = True  # so that it may stand still for long
+        second = held_at(rig, "computing", revoked)
+        rig.decode[0].controls.free()
+        assert same(first.result(), answers[0]) and first.result().route.attempts == 1
+        assert "A running stream needed the reserved pages" in rig.decode[0].log
+        rig.heal()
+        assert same(second.result(), answers[1]) and second.result().route.attempts == 2
+        assert rig.lasting_leaks() == [] and rig.audit_pages()[1] == 0
+
+
+@pytest.mark.slow
+def test_a_prompt_returns_to_the_workers_that_redis_says_hold_it(rig):
+    rig.start("prefill")
+    rig.add("decode")
+    fields = request(700, max_tokens=2)
+    first = rig.stream(fields).result().route
+    for _ in range(6):
+        assert rig.lasting_leaks() == []  # so Redis has the pages' names
+        route = rig.stream(fields).result().route
+        assert (route.prefill_worker, route.decode_worker) == (first.prefill_worker, first.decode_worker)
+        assert route.pages_transferred == 1
+
+
+@pytest.mark.slow
 def test_answers_stay_right_while_the_pools_are_recycled_many_times(rig):
     known = [request(length, length, max_tokens=6) for length in (63, 64, 65, 129, 300)]
     answers = [rig.expected(fields) for fields in known]
