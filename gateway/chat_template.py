@@ -1,6 +1,7 @@
 """Jinja chat templates, with the settings and functions that their authors had. They run sandboxed."""
 
 import json
+import re
 from collections.abc import Mapping, Sequence
 from datetime import datetime
 from pathlib import Path
@@ -13,10 +14,13 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from latentserve.errors import ConfigError, InvalidRequest
 from latentserve.gateway.query import Message, Tool
 
+_ASKS_FOR_NULL = re.compile(r"content\W* is none")
+
 
 class ChatTemplate:
     def __init__(self, source: str, named_tokens: Mapping[str, str]) -> None:
         self._source = source
+        self.writes_calls = "tool_calls" in source
         environment = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=[jinja2.ext.loopcontrols, _GenerationTag]
         )
@@ -43,7 +47,7 @@ class ChatTemplate:
             raise InvalidRequest(f"The chat template refused the messages: {error}") from None
 
     def _plain(self, message: Message) -> dict[str, Any]:
-        known_role = message.role != "developer" or "developer" in self._source
+        role = "system" if message.role == "developer" and "developer" not in self._source else message.role
         calls = [
             {
                 "id": call.id,
@@ -58,7 +62,9 @@ class ChatTemplate:
             "tool_calls": calls,
             "tool_call_id": message.tool_call_id,
         }
-        plain = {"role": message.role if known_role else "system", "content": message.content}
+        # V3's and R1's first templates write a message's calls only if its content is null.
+        null = calls and not message.content and _ASKS_FOR_NULL.search(self._source)
+        plain = {"role": role, "content": None if null else message.content}
         return plain | {key: value for key, value in optional.items() if value}
 
     def _arguments(self, text: str) -> Any:

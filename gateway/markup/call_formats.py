@@ -2,11 +2,12 @@
 
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NoReturn
 
 from latentserve.gateway.chat_template import to_json
+from latentserve.gateway.limits import parse_object
 from latentserve.gateway.query import ToolCall
 
 
@@ -20,7 +21,7 @@ class CallFormat:
     read: Callable[[str], ToolCall | None]  # one call, without `call_end`; None if it is malformed
     write: Callable[[ToolCall], str]  # one call, with `call_end`
 
-    def block(self, calls: list[ToolCall], between: str = "") -> str:
+    def block(self, calls: Sequence[ToolCall], between: str = "") -> str:
         return self.begin + between + between.join(map(self.write, calls)) + between + self.end
 
 
@@ -63,7 +64,7 @@ def _write_invoke(call: ToolCall) -> str:
     parameters = (
         f'<{DSML}parameter name="{name}" string="{to_json(isinstance(value, str))}">'
         f"{value if isinstance(value, str) else to_json(value)}{_PARAMETER_END}"
-        for name, value in json.loads(call.arguments).items()
+        for name, value in parse_object("A tool call's arguments", call.arguments or "{}").items()
     )
     return "\n".join((f'<{DSML}invoke name="{call.name}">', "\n".join(parameters), _INVOKE_END))
 

@@ -60,6 +60,8 @@ class Dialect:
             text = v32_prompt.render(query.messages, query.tools, query.chat_template_kwargs)
         elif self._template:
             messages = query.messages
+            if not self._template.writes_calls:
+                messages = [_with_calls(message, calls or FORCED) for message in messages]
             if calls and not self._template.reads("tools"):
                 messages = _with_tools(messages, query.tools, calls)
             text = self._template.render(messages, query.tools, query.chat_template_kwargs)
@@ -105,6 +107,13 @@ def _call_format(settings: GatewaySettings, fitting: str) -> CallFormat | None:
     if not (fitting or asked):
         raise ConfigError("--enable-auto-tool-choice needs --tool-call-parser for this model.")
     return FORMATS[fitting or asked]
+
+
+def _with_calls(message: Message, calls: CallFormat) -> Message:
+    """Spell earlier calls out in the text, for templates that would drop them."""
+    if not message.tool_calls:
+        return message
+    return replace(message, content=message.content + calls.block(message.tool_calls).strip())
 
 
 def _with_tools(messages: Sequence[Message], tools: Sequence[Tool], calls: CallFormat) -> list[Message]:

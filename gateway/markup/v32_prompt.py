@@ -6,14 +6,13 @@ from typing import Any
 
 from latentserve.errors import InvalidRequest
 from latentserve.gateway.chat_template import describe, to_json
-from latentserve.gateway.limits import parse_object
 from latentserve.gateway.markup.call_formats import DSML, FORMATS
 from latentserve.gateway.markup.parser import END_THINK, THINK
 from latentserve.gateway.query import Message, Tool, ToolCall
 
 BEGIN, END = "<｜begin▁of▁sentence｜>", "<｜end▁of▁sentence｜>"
 
-# The model was trained on these exact words, which are DeepSeek's (encoding_dsv32.py).
+# Part of DeepSeek's prompt format: the model was trained on these bytes, so none may change.
 _TOOLS = f"""## Tools
 
 You have access to a set of tools you can use to answer the user's question.
@@ -79,21 +78,14 @@ def _turns(messages: Sequence[Message], thinking: bool) -> Iterator[str]:
             if role == "user":
                 yield f"<｜User｜>{message.content}<｜Assistant｜>{THINK if current else END_THINK}"
             elif role == "assistant":
-                yield (
-                    (message.reasoning + END_THINK if current else "") + message.content + _calls(calls) + END
-                )
+                reasoning = message.reasoning + END_THINK if current else ""
+                yield reasoning + message.content + _calls(calls) + END
             else:
                 yield message.content
 
 
 def _calls(calls: Sequence[ToolCall]) -> str:
-    if not calls:
-        return ""
-    checked = [
-        ToolCall(call.name, to_json(parse_object("A tool call's arguments", call.arguments or "{}")))
-        for call in calls
-    ]
-    return "\n\n" + FORMATS["deepseek_v32"].block(checked, "\n")
+    return "\n\n" + FORMATS["deepseek_v32"].block(calls, "\n") if calls else ""
 
 
 def _results(results: list[Message], calls: Sequence[ToolCall]) -> str:

@@ -142,6 +142,20 @@ def test_tools_that_a_template_ignores_are_described_in_the_system_message(tmp_p
     assert "Using deepseek_v31" in caplog.text and "Using --reasoning-parser deepseek_v3" in caplog.text
 
 
+@pytest.mark.parametrize(
+    ("turn", "written"),
+    [
+        ("{% if m['content'] is none %}{{ m.tool_calls[0].function.name }}{% endif %}", "clock"),
+        ("{{ m.content + m.tool_calls[0].function.name }}", "clock"),
+        ("{{ m.content }}", '{"name": "clock", "arguments": {}}'),
+    ],
+)
+def test_an_earlier_call_reaches_the_prompt_whatever_the_template_expects(tmp_path, turn, written):
+    intake = intake_for(make_folder(tmp_path, "{% for m in messages %}" + turn + "{% endfor %}."))
+    messages = [Message("assistant", "", tool_calls=(ToolCall("clock", "{}"),))]
+    assert bytes(intake.order(Query(messages=messages), 4096).request.prompt).decode() == written + "."
+
+
 def test_auto_tool_choice_needs_a_parser_for_unknown_markup(folder):
     with pytest.raises(ConfigError, match="needs --tool-call-parser"):
         intake_for(folder, enable_auto_tool_choice=True)

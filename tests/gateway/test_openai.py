@@ -148,7 +148,8 @@ async def test_reasoning_and_tool_calls_are_the_same_whole_streamed_and_over_grp
         {"role": "tool", "tool_call_id": c.id, "content": "9"} for c in whole.choices[0].message.tool_calls
     ]
     await client.chat.completions.create(model="org/m", messages=[*HI, whole.choices[0].message, *results])
-    assert bytes(last_job(rig).prompt[1:]).endswith(b"[assistant]Looking.[tool]9[tool]9[assistant]")
+    prompt = bytes(last_job(rig).prompt[1:])
+    assert b'Looking.{"name": "weather"' in prompt and prompt.endswith(b"[tool]9[tool]9[assistant]")
 
 
 async def test_v32_gets_its_own_prompt_and_parser_whatever_the_flag_says(rig, tmp_path, caplog):
