@@ -5,9 +5,9 @@ of type "metric" are not requests, so the "Aggregated" row leaves them out.
 """
 
 import itertools
-import os
 import secrets
 import time
+from argparse import Namespace
 from collections.abc import Iterator
 from typing import Any
 
@@ -20,8 +20,10 @@ from locust.exception import StopUser
 from latentserve.bench import workload
 from latentserve.bench.report import token_gaps
 from latentserve.bench.traces import read_trace
-from latentserve.client import DEFAULT_TARGET, CallFailed, Client
-from latentserve.errors import LatentServeError
+from latentserve.cli import flags
+from latentserve.cli.target import Target
+from latentserve.client import CallFailed, Client
+from latentserve.errors import ConfigError, LatentServeError
 
 grpc.experimental.gevent.init_gevent()  # or one stream would block every user
 
@@ -35,17 +37,15 @@ def add_arguments(parser: Any) -> None:
     parser.add_argument("--length-scale", type=float, default=1.0, help="Multiply its lengths by this.")
 
 
-def connect(host: str | None) -> Client:
-    api_key, ca_file = (os.environ.get(f"LATENTSERVE_{name}", "") for name in ("API_KEY", "CA_FILE"))
-    return Client(host or DEFAULT_TARGET, api_key=api_key, ca_file=ca_file)
-
-
 class Test:
     """What the users of one run share."""
 
     def __init__(self, environment: Environment) -> None:
         options = environment.parsed_options
-        with connect(environment.host) as client:
+        if min(options.input_len, options.output_len, options.length_scale) <= 0 or options.speed < 0:
+            raise ConfigError("Lengths and --length-scale must be above 0, and --speed at least 0.")
+        self.target = flags.read(Target, Namespace(target=environment.host))  # the rest by variable
+        with self.target.explained(), self.connect() as client:
             status = client.status()
         self.vocab_size, limit = status["vocab_size"], status["max_model_len"]
         self.shapes: Iterator[workload.Shape]
@@ -59,40 +59,42 @@ class Test:
                 workload.Shape(n, options.input_len, options.output_len) for n in itertools.count()
             )
         self.salt = secrets.token_hex(8)  # an earlier run's pages must not count as hits
-        self.began, self.tokens, self.open = time.monotonic(), 0, 0
+        self.began, self.tokens = time.monotonic(), 0
+        self.taken = self.ended = 0  # requests
+
+    def connect(self) -> Client:
+        return Client(**self.target.client_arguments())
 
 
 class Streamer(User):
     test: Test | None = None
-
-    def on_start(self) -> None:
-        self.client = connect(self.host)
+    client: Client | None = None
 
     def on_stop(self) -> None:
-        self.client.close()
+        if self.client:
+            self.client.close()
 
     @task
     def generate(self) -> None:
         if not (test := self.test):
             raise StopUser
         if not (shape := next(test.shapes, None)):
-            if not test.open and self.environment.parsed_options.headless:
+            if test.ended == test.taken and self.environment.parsed_options.headless:
                 gevent.spawn(self.environment.runner.quit)
             raise StopUser
-        test.open += 1
-        try:
-            self.stream(test, shape)
-        finally:
-            test.open -= 1
+        self.client = self.client or test.connect()
+        test.taken += 1
+        self.stream(self.client, test, shape)
+        test.ended += 1
 
-    def stream(self, test: Test, shape: workload.Shape) -> None:
+    def stream(self, client: Client, test: Test, shape: workload.Shape) -> None:
         fields = shape.request(test.vocab_size, seed=0)
         # Timed from when it was due: with too few users for the trace, the wait shows as latency.
         due = time.monotonic() if shape.arrival is None else test.began + shape.arrival
         gevent.sleep(max(0, due - time.monotonic()))
         times, counts, failure = [], [], None
         try:
-            for delta in self.client.stream(**fields, temperature=0, cache_salt=test.salt):
+            for delta in client.stream(**fields, temperature=0, cache_salt=test.salt):
                 if delta.token_ids:
                     times.append(time.monotonic())
                     counts.append(len(delta.token_ids))
@@ -132,6 +134,12 @@ def start(environment: Environment, **_: Any) -> None:
 
 
 @events.test_stop.add_listener
-def stop(**_: Any) -> None:
-    if test := Streamer.test:
-        print(f"All streams together: {test.tokens / (time.monotonic() - test.began):,.1f} tokens/s")
+def stop(environment: Environment, **_: Any) -> None:
+    if not (test := Streamer.test):
+        return
+    print(f"All streams together: {test.tokens / (time.monotonic() - test.began):,.1f} tokens/s")
+    if test.ended < test.taken:
+        print(f"{test.taken - test.ended} requests had not ended when the run did, and are not counted.")
+    if not environment.stats.total.num_requests:  # locust would take a gateway that hangs for a success
+        print("No stream ended. Run for longer or with fewer users, and check `latentserve status`.")
+        environment.process_exit_code = 1

@@ -1,5 +1,6 @@
 """The dashboard and the locustfile, against one real fleet."""
 
+import contextlib
 import json
 import os
 import re
@@ -113,3 +114,14 @@ def test_locust_counts_a_failed_stream_as_a_failure(fleet, tmp_path):
     code, _, rows = make_load(fleet, tmp_path, "--input-len 5000", "5s")
     streams, failures = rows["Generate"]
     assert code != 0 and streams == failures > 0 and len(rows) == 1
+
+
+@pytest.mark.slow
+def test_locust_fails_a_run_in_which_no_stream_ends(fleet, tmp_path):
+    with contextlib.ExitStack() as frozen:
+        for worker in fleet.prefill + fleet.decode:
+            worker.pause()
+            frozen.callback(worker.resume)
+        code, out, rows = make_load(fleet, tmp_path, "", "3s")
+    fleet.wait_ready()
+    assert code != 0 and "No stream ended" in out and not rows
