@@ -11,9 +11,8 @@ from latentserve.proto.worker_pb2 import Report
 _FROM_REPORT = [
     field.name
     for field in pb.WorkerStatus.DESCRIPTOR.fields
-    if field.name in Report.DESCRIPTOR.fields_by_name
+    if field.name in Report.DESCRIPTOR.fields_by_name and field.name not in ("state", "transports")
 ]
-_FROM_REPORT.remove("state")
 
 
 async def status(gateway: Gateway, request_id: str) -> pb.StatusResponse:
@@ -50,6 +49,7 @@ def _worker(fleet: Fleet, link: Link, report: Report) -> pb.WorkerStatus:
         state=state,
         problem=problem,
         pages=pb.Pages(**pages),
+        transports={source: how for source, how in report.transports.items() if source in fleet.links},
     )
 
 

@@ -248,3 +248,9 @@ async def test_a_port_in_use_is_named_with_its_flag(rig, flag):
 def test_the_gateway_imports_neither_torch_nor_transformers():
     code = "import sys, latentserve.gateway.service; assert not {'torch', 'transformers'} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+async def test_status_lists_no_transport_from_a_worker_that_has_gone(rig):
+    prefill, decode = await rig.pair()
+    decode.report.transports.update({prefill.id: "tcp", "prefill-gone": "tcp"})
+    assert (await rig.client.status())["workers"][1]["transports"] == {prefill.id: "tcp"}
