@@ -41,7 +41,7 @@ _ROWS = {
     "kv_tokens": ("KV capacity, tokens*", "{:,}"),
     "batch": ("Step: tokens in each attention group*", "{:,}"),
     "step_ms": ("Step: ms*", "{:,.1f}"),
-    "request_ms": ("A request's time here, unqueued: ms*", "{:,.0f}"),
+    "request_ms": ("A request's time here, in full steps: ms*", "{:,.0f}"),
     "tokens_per_second": ("Tokens/s*", "{:,.0f}"),
     "requests_per_second": ("Requests/s*", "{:,.2f}"),
     "collective_bytes_per_token": ("Collectives: bytes a rank sends for each token", "{:,.0f}"),
