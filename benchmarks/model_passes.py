@@ -43,9 +43,10 @@ class Case:
 
 
 class Bench:
-    def __init__(self, folder: Path, tokens: int, *, draft: bool) -> None:
+    def __init__(self, folder: Path, tokens: int, kernels: str, *, draft: bool) -> None:
         device, self.spec = torch.device("cuda"), read_spec(folder)
-        options = ModelOptions(device, torch.bfloat16, "fp8", find_target(device), 0, dummy=True, draft=draft)
+        target = find_target(device, kernels)
+        options = ModelOptions(device, torch.bfloat16, "fp8", target, 0, dummy=True, draft=draft)
         model = load_model(folder, self.spec, options).model
         assert isinstance(model, Decoder)
         self.model, self.pages = model, torch.randperm(-(-tokens // PAGE_SIZE), **INT32)
@@ -178,16 +179,17 @@ def main() -> None:
     parser.add_argument("--decode", type=batch_by_context, nargs="*", default=[], metavar="BATCHxCONTEXT")
     parser.add_argument("--prefill", type=int, nargs="*", default=[], metavar="TOKENS")
     parser.add_argument("--draft", action="store_true", help="also decode with one MTP draft")
-    parser.add_argument("--kernels", type=int, default=0, metavar="N", help="list the N slowest kernels")
+    parser.add_argument("--kernels", default="auto", help="auto, portable, or a variant such as sm_80")
+    parser.add_argument("--profile", type=int, default=0, metavar="N", help="list the N slowest kernels")
     args = parser.parse_args()
     if not torch.cuda.is_available() or not args.decode + args.prefill:
         parser.error("this needs a CUDA device, and --decode or --prefill")
     tokens = max([batch * (context + PAGE_SIZE) for batch, context in args.decode] + args.prefill)
-    bench = Bench(args.model, tokens, draft=args.draft)
+    bench = Bench(args.model, tokens, args.kernels, draft=args.draft)
     cases = [
         bench.decode(*size, draft=draft) for size in args.decode for draft in sorted({False, args.draft})
     ]
-    report(cases + [bench.prefill(tokens) for tokens in args.prefill], args.kernels)
+    report(cases + [bench.prefill(tokens) for tokens in args.prefill], args.profile)
 
 
 if __name__ == "__main__":

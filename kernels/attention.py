@@ -11,27 +11,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from latentserve.kernels.dispatch import implementation, load
+from latentserve.kernels.dispatch import implementation, tuned
 from latentserve.kernels.layout import RowLayout
-from latentserve.kernels.target import Path, Target
-
-HOPPER_KERNELS = ("hopper.many_heads", "hopper.few_heads")
+from latentserve.kernels.target import Target
 
 
-def choose(target: Target, layout: RowLayout, dtype: torch.dtype, heads: int, queries: int) -> ModuleType:
-    """The module for `queries` tokens of `heads` heads that read the same rows."""
-    if target.path is Path.HOPPER:
-        for name in HOPPER_KERNELS:
-            if load(name).covers(layout, dtype, heads, queries):
-                return load(name)
-    return implementation(target, "attention")
+def choose(target: Target, layout: RowLayout, dtype: torch.dtype) -> ModuleType:
+    return tuned(target, "attention", layout, dtype) or implementation(target, "attention")
 
 
 def plan_decode(
     target: Target, layout: RowLayout, dtype: torch.dtype, heads: int, queries: int, lengths: Tensor
 ) -> Any:
     """Share a step's rows evenly among the multiprocessors. Every layer reuses the plan."""
-    module = choose(target, layout, dtype, heads, queries)
+    module = choose(target, layout, dtype)
     return module.plan_decode(target, layout, dtype, heads, queries, lengths)
 
 
@@ -56,7 +49,7 @@ def dense_decode(
     count the queries' own rows and are 0 for padding. With `causal`, query j stops
     `queries - 1 - j` rows short. Returns [batch, queries, heads, latent] and [batch, queries, heads].
     """
-    module = choose(target, layout, q.dtype, q.shape[2], q.shape[1])
+    module = choose(target, layout, q.dtype)
     return module.dense_decode(target, q, rows, layout, page_table, lengths, plan, scale, causal, skip, empty)
 
 
@@ -78,5 +71,5 @@ def sparse_attention(
     peaks: float32 [tokens, heads], to receive the largest scaled scores; for unquantised rows only.
     Returns [tokens, heads, latent] and [tokens, heads].
     """
-    module = choose(target, layout, q.dtype, q.shape[1], 1)
+    module = choose(target, layout, q.dtype)
     return module.sparse_attention(target, q, rows, layout, slots, scale, peaks, empty)

@@ -17,6 +17,7 @@ def expert_mlp(
     weights: Tensor,
     *,
     first: int = 0,
+    among: int = 0,
     add: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
 ) -> Tensor:
@@ -24,8 +25,9 @@ def expert_mlp(
 
     x, add and the result: contiguous [tokens, hidden]. gate_up: [held, 2 * width, hidden], the
     gate's rows first. down: [held, hidden, width]. picks, weights: from `route`. The experts held
-    are `first` to `first + held`, and any other pick, -1 included, adds nothing.
+    are `first` to `first + held`, and any other pick, -1 included, adds nothing. If they are not all,
+    `among` is how many there are to pick from, which tells how busy each will be.
     """
     return implementation(target, "experts").expert_mlp(
-        target, x, gate_up, down, picks, weights, first, add, out_dtype or x.dtype
+        target, x, gate_up, down, picks, weights, first, among or down.shape[0], add, out_dtype or x.dtype
     )

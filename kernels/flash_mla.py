@@ -189,7 +189,7 @@ def _rows(name: str, cache: Tensor, rank: int, q: Tensor, said_fp8: bool) -> tup
     _need(isinstance(cache, Tensor), f"{name} must be a tensor, not {_describe(cache)}.")
     if cache.dtype in (torch.uint8, torch.int8, *FP8_DTYPES):
         storage = cache.dtype if cache.dtype in FP8_DTYPES else torch.float8_e4m3fn
-        layout = RowLayout(LATENT, ROPE, storage, one_scale=False)
+        layout = RowLayout(LATENT, ROPE, storage)
         dtype, width = cache.dtype, layout.row_bytes
     else:
         _need(not said_fp8, f"is_fp8_kvcache needs 656-byte rows, and {name} is {_describe(cache)}.")

@@ -34,7 +34,6 @@ class RowLayout:
     latent: int
     rope: int
     storage: torch.dtype
-    one_scale: bool = True  # every scale of a row is the same power of two, as `write_rows` leaves it
 
     @property
     def quantised(self) -> bool:

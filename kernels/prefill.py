@@ -6,7 +6,7 @@ A long prefix is attended piece by piece, in bounded memory, by merging the piec
 
 from torch import Tensor
 
-from latentserve.kernels.dispatch import implementation
+from latentserve.kernels.dispatch import implementation, tuned
 from latentserve.kernels.target import Target
 
 State = tuple[Tensor, Tensor]
@@ -19,7 +19,8 @@ def attend(target: Target, q: Tensor, k: Tensor, v: Tensor, scale: float, *, cau
     strided in all but the last dimension. Consecutive heads share a kv head. With `causal`, query i
     sees the keys up to `n - tokens + i`. Returns [tokens, heads, dv] and [tokens, heads].
     """
-    return implementation(target, "prefill").attend(target, q, k, v, scale, causal)
+    module = tuned(target, "prefill", q, k, v) or implementation(target, "prefill")
+    return module.attend(target, q, k, v, scale, causal)
 
 
 def merge(target: Target, first: State, second: State) -> State:

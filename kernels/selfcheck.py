@@ -9,16 +9,19 @@ import torch
 from torch import Tensor
 
 from latentserve.errors import ConfigError
-from latentserve.kernels import attention, indexer, prefill, rows
+from latentserve.kernels import attention, experts, indexer, prefill, rows
 from latentserve.kernels.layout import KeyLayout, RowLayout
 from latentserve.kernels.target import Path, Target
 from latentserve.kernels.twins.rows import pack
+from latentserve.kernels.weights import Fp8Weight, Weight
 from latentserve.page_hash import PAGE_SIZE
 
 log = logging.getLogger(__name__)
 
 TOLERANCE = 8e-3
 """Twice the bound that tests hold the kernels to: this check looks for broken kernels, not rounding."""
+EXPERTS_TOLERANCE = 6e-2
+"""With FP8 weights, a rounding moves some inner activations by a whole FP8 step."""
 
 LENGTHS = (700, 0, 70)
 PAGES = 16
@@ -39,6 +42,7 @@ class Calls:
     writes: bool = True
     prefill_widths: tuple[int, int] | None = None  # of a key and of a value
     index: tuple[KeyLayout, int] | None = None  # and the indexer's heads
+    experts: tuple[bool, ...] = ()  # for each kind to try, whether it is FP8
 
 
 @dataclass(frozen=True)
@@ -73,7 +77,7 @@ class _Failure(Exception):
 
 def _reason(target: Target) -> str:
     if target.path is Path.HOPPER:
-        return "sm_90 has tuned attention kernels"
+        return "sm_90 has tuned kernels"
     return f"plain Triton for sm_{target.arch}, with {'hardware' if target.native_fp8 else 'integer'} FP8"
 
 
@@ -85,8 +89,12 @@ def _compare(target: Target, device: torch.device, calls: Calls) -> tuple[tuple[
         except Exception as error:  # an import, a compiler or a launch may raise anything
             lines = str(error).strip().splitlines() or [""]
             raise _Failure(f"{name} raised {type(error).__name__}: {lines[-1]}") from error
-        distance = torch.stack(list(map(_distance, results, probe(Target(), CPU)))).max().item()
-        if not distance <= TOLERANCE:
+        distance = (
+            torch.stack(list(map(_distance, results, probe(replace(target, path=Path.TORCH), CPU))))
+            .max()
+            .item()
+        )
+        if not distance <= (EXPERTS_TOLERANCE if name == "FP8 experts" else TOLERANCE):
             raise _Failure(f"{name} is {distance:.1e} away from its twin")
         errors.append((name, distance))
     return tuple(errors)
@@ -109,6 +117,8 @@ def _probes(calls: Calls) -> Iterator[tuple[str, Probe]]:
     if calls.index:
         yield "indexer scoring", partial(_score, calls.dtype, *calls.index)
         yield "top-k", _select
+    for fp8 in calls.experts:
+        yield "FP8 experts" if fp8 else "experts", partial(_experts, calls.dtype, fp8)
 
 
 def _normal(dtype: torch.dtype, device: torch.device, *shape: int) -> Tensor:
@@ -174,3 +184,18 @@ def _score(
 def _select(target: Target, device: torch.device) -> tuple[Tensor, ...]:
     scores = _normal(torch.float32, device, len(LENGTHS), 1, PAGES * PAGE_SIZE)
     return (indexer.select(target, scores, *_sequences(device), 128),)
+
+
+def _experts(dtype: torch.dtype, fp8: bool, target: Target, device: torch.device) -> tuple[Tensor, ...]:
+    """Every token picks both of two experts, which makes the sizes a prefill's."""
+
+    def weight(height: int, depth: int) -> Weight:
+        values = _normal(dtype, CPU, 2, height, depth)
+        if not fp8:
+            return values.to(device) / 16
+        scales = _normal(torch.float32, device, 2, height // 128, depth // 128).abs() / 16
+        return Fp8Weight(values.to(torch.float8_e4m3fn).to(device), scales)
+
+    x, shares = _normal(dtype, device, 200, 256), _normal(torch.float32, device, 200, 2)
+    picks = torch.arange(2, dtype=torch.int32, device=device).repeat(len(x), 1)
+    return (experts.expert_mlp(target, x, weight(256, 256), weight(256, 128), picks, shares),)

@@ -69,7 +69,7 @@ def dequantise(weight: Weight, dtype: torch.dtype) -> Tensor:
     return weight.to(dtype)
 
 
-def one_expert(weight: Weight, index: int) -> Weight:
+def select_experts(weight: Weight, index: int | slice) -> Weight:
     if isinstance(weight, Fp8Weight):
         return Fp8Weight(weight.values[index], weight.scales[index], weight.block, weight.ue8m0)
     if isinstance(weight, Int4Weight):

@@ -8,13 +8,11 @@
 // and alternate between them. Roles give the same overlap: the tensor cores mix one tile while the
 // weigher takes the softmax of the next. Roles also run on from one piece to the next on their own,
 // which hides most of the cost of starting and finishing a piece.
-//
-// Compiled once for each QUERY_TYPE, STORAGE_TYPE and SPARSE.
 #include "many_heads_load.cuh"
 #include "many_heads_mix.cuh"
 #include "many_heads_weigh.cuh"
 
-static_assert(sizeof(Shared) == SHARED_BYTES);
+static_assert(sizeof(Shared) <= SHARED_BYTES);
 
 extern "C" __global__ __launch_bounds__(512, 1) void attend(const __grid_constant__ Arguments a) {
   if (threadIdx.x < 2) {
@@ -24,6 +22,7 @@ extern "C" __global__ __launch_bounds__(512, 1) void attend(const __grid_constan
     notes.mixed.init(8);
   }
   __syncthreads();
+  admit_next_kernel();
   int warpgroup = uniform(threadIdx.x / 128);
   if (warpgroup < 2) {
     grow_registers<160>();

@@ -15,6 +15,17 @@ INLINE const char* row_of(const Arguments& a, int entry) {
   return is_present(a, entry) ? a.rows + i64(slot_of(entry)) * ROW_BYTES : (const char*)zero_row;
 }
 
+INLINE void prefetch_rows(const Arguments& a, int entry) {
+  if (!is_present(a, entry) || V == 2 || (V == 3 && blockIdx.x)) return;
+  if constexpr (V == 0) { if (is_first_owner()) prefetch_to_l2(row_of(a, entry), ROW_BYTES); } else
+  if constexpr (SPARSE) {
+    UNROLLED (int byte = 0; byte < ROW_BYTES; byte += 256)  // each owner takes every other line
+      prefetch_line_to_l2(row_of(a, entry) + min(byte + 128 * is_first_owner(), ROW_BYTES - 1));
+  } else if (lane() == 0) {
+    prefetch_to_l2(row_of(a, entry), 16 * ROW_BYTES);
+  }
+}
+
 // A tile's FP8 latents, held in registers until shared memory has room for them.
 struct Codes {
   uint4 codes[4][4];  // [row / 4][scale]
@@ -46,7 +57,7 @@ struct Codes {
                          pack<Type::f16>(z * per_unit, w * per_unit)};
     UNROLLED (int i = 0; i < 4; ++i) {
       u32 to = gather_address(tile, i), ratios[2];
-      asm volatile("pmevent 0;" ::: "memory");
+      keep_order();
       UNROLLED (int j = 0; j < 2; ++j) ratios[j] = from_owner(own_ratios[j], i);
       UNROLLED (int s = 0; s < 4; ++s) {
         u32 ratio = __byte_perm(ratios[s / 2], 0, s % 2 ? 0x3232 : 0x1010);
@@ -70,7 +81,7 @@ INLINE void load_tiles(const Arguments& a) {
       Notes& notes = shared.notes[count % 2];
       Codes codes;
       if constexpr (QUANTISED) codes.load(row_of(a, entry));
-      if (is_first_owner() && is_present(a, following)) prefetch_to_l2(row_of(a, following), ROW_BYTES);
+      prefetch_rows(a, following);
       int third = entry_of(a, piece, at + 128);
       notes.mixed.wait(count / 2 - 1);
       if constexpr (QUANTISED) {

@@ -5,7 +5,6 @@
 // Weights are 2^(score - reference). The reference moves only when a weight would pass 2^CEILING,
 // and then so that the largest is 2^RESTING. Most tiles therefore need no rescaling of the sums.
 constexpr float CEILING = 15, RESTING = 7;
-constexpr float LN_2 = 0.69314718f;
 constexpr bool SPLIT_ROPE = QUERY != ROPE;
 
 template <class F>
@@ -27,9 +26,7 @@ INLINE float normalise_query(int row) {
   }
   float2 latent = unpack<QUERY>(largest[0]), rope = unpack<QUERY>(largest[1]);
   float top = fmaxf(fmaxf(latent.x, latent.y), fmaxf(rope.x, rope.y) * 0x1p-40f);  // RoPE must not overflow
-  top = fmaxf(top, from_partner(top, 1));
-  top = fmaxf(top, from_partner(top, 2));
-  int exponent = min(max(floor_log2(top), -120), 120);
+  int exponent = min(max(floor_log2(largest_of_four(top)), -120), 120);
   float factor = power_of_two(-exponent);
   auto scaled = [&](u32 pair) {
     float2 v = unpack<QUERY>(pair);
@@ -69,7 +66,7 @@ struct Softmax {
     UNROLLED (int h = 0; h < 2; ++h)
       scale[h] = a.scale * (1 / LN_2) * (QUANTISED ? normalise_query(own_column(h)) : 1);
     fence_for_tensor_cores();
-    sync_warpgroup();
+    meet(1, 128);
   }
 
   // Scores plus log2(unit), so that the weights carry each row's unit and still fit fp16.
@@ -109,9 +106,7 @@ struct Softmax {
         const float* s = scores + 8 * j + 2 * h;
         tops[j] = fmaxf(fmaxf(s[0], s[1]), fmaxf(s[4], s[5]));
       }
-      float top = fmaxf(fmaxf(tops[0], tops[1]), fmaxf(tops[2], tops[3]));
-      top = fmaxf(top, from_partner(top, 1));
-      top = fmaxf(top, from_partner(top, 2));
+      float top = largest_of_four(fmaxf(fmaxf(tops[0], tops[1]), fmaxf(tops[2], tops[3])));
       peak[h] = fmaxf(peak[h], top);
       float moved = top - reference[h] > CEILING ? top - RESTING : reference[h];
       float decay = fast_exp2(reference[h] - moved);
@@ -128,8 +123,7 @@ struct Softmax {
     bool whole = piece.is_whole(a);
     i64 first = piece.first_output(a, whole) + first_column();
     UNROLLED (int h = 0; h < 2; ++h) {
-      float total = sum[h] + from_partner(sum[h], 1);
-      total += from_partner(total, 2);
+      float total = sum_of_four(sum[h]);
       if (lane() % 4) continue;
       notes.norm[own_column(h)] = total == 0 ? 0 : __fdividef(power_of_two(-SUM_SHIFT), total);
       if (first_column() + own_column(h) >= a.columns) continue;
@@ -162,7 +156,7 @@ INLINE void weigh_tiles(const Arguments& a) {
       if (!SPARSE && a.causal_rows && length - at < 64 + a.causal_rows)
         softmax.hide_later_rows(scores, a, length - at);
       softmax.weigh(scores, notes);
-      sync_warpgroup();  // every warp has finished with the RoPE block, and with the queries
+      meet(1, 128);  // every warp has finished with the RoPE block, and with the queries
       store_weights(tile + ROPE_BLOCK, scores);
       if (at + 64 >= piece.end) softmax.finish(a, piece, notes);
       fence_for_tensor_cores();

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from latentserve import page_hash
 from latentserve.kernels.layout import RowLayout
-from latentserve.kernels.portable import splits
+from latentserve.kernels.portable import splits, two_pass
 from latentserve.kernels.portable.access import load_tile, store_tile, tile
 from latentserve.kernels.portable.rows import describe, load_latent, load_rope, typed
 from latentserve.kernels.target import Target
@@ -100,6 +100,8 @@ def sparse_attention(
     empty: float,
 ) -> tuple[Tensor, Tensor]:
     (tokens, heads, _), picks = q.shape, slots.shape[1]
+    if two_pass.covers(target, layout, q, picks):
+        return two_pass.sparse_attention(target, q, rows, layout, slots, scale, peaks, empty)
     launch = settings(target, layout, q.dtype, heads)
     pieces, share = splits.even_splits(tokens, picks, _workers(target, launch, heads) if peaks is None else 1)
     out = q.new_empty(tokens, heads, layout.latent)

@@ -8,13 +8,17 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from latentserve.kernels.dispatch import tuned
 from latentserve.kernels.portable.activations import combine
 from latentserve.kernels.portable.matmul import Groups, matmul
 from latentserve.kernels.portable.matmul_tiles import choose_tile
+from latentserve.kernels.portable.widen import WORTHWHILE_TOKENS, widen
 from latentserve.kernels.target import Target
-from latentserve.kernels.weights import Weight
+from latentserve.kernels.weights import Int4Weight, Weight, select_experts
 
 GROUP_BLOCK = 512
+WIDENED_VALUES = 1 << 28
+"""Of 4-bit experts, how many weights are held in 16 bits at a time."""
 
 
 @triton.jit(do_not_specialize=["tokens", "first"])
@@ -60,6 +64,7 @@ def expert_mlp(
     picks: Tensor,
     weights: Tensor,
     first: int,
+    among: int,
     add: Tensor | None,
     out_dtype: torch.dtype,
 ) -> Tensor:
@@ -69,8 +74,22 @@ def expert_mlp(
         return x.to(out_dtype)
     groups = group_pairs(picks, held)
     # Half as many again as the mean, since a second tile would read the weights again.
-    busy = min(len(x), triton.cdiv(3 * pairs, 2 * experts))
+    busy = min(len(x), triton.cdiv(3 * pairs, 2 * among))
     inner, parts = x.new_empty(pairs, 1, width), x.new_empty(pairs, 1, hidden, dtype=out_dtype)
-    matmul(target, x, gate_up, inner, choose_tile(target, gate_up, x.itemsize, busy), groups)
-    matmul(target, inner[:, 0], down, parts, choose_tile(target, down, x.itemsize, busy), groups)
+    _multiply(target, x, gate_up, inner, groups, busy)
+    _multiply(target, inner[:, 0], down, parts, groups, busy)
     return combine(parts.view(*picks.shape, hidden), out_dtype, picks, weights, held, add)
+
+
+def _multiply(target: Target, x: Tensor, weight: Weight, out: Tensor, groups: Groups, busy: int) -> None:
+    """For about `busy` tokens to an expert."""
+    if isinstance(weight, Int4Weight) and busy > WORTHWHILE_TOKENS:
+        experts, height, depth = weight.shape
+        step = max(1, WIDENED_VALUES // (height * depth))
+        for some in (slice(start, start + step) for start in range(0, experts, step)):
+            theirs = Groups(groups.pairs[some], groups.counts[some])
+            _multiply(target, x, widen(select_experts(weight, some), x.dtype), out, theirs, busy)
+    elif hopper := tuned(target, "grouped_matmul", x, weight, busy):
+        hopper.matmul(target, x, weight, out, groups)
+    else:
+        matmul(target, x, weight, out, choose_tile(target, weight, x.itemsize, busy), groups)

@@ -7,8 +7,9 @@ from torch import Tensor
 from latentserve.kernels.portable.activations import combine, gate, quantise
 from latentserve.kernels.portable.matmul import matmul
 from latentserve.kernels.portable.matmul_tiles import Tile, choose_tile
+from latentserve.kernels.portable.widen import WORTHWHILE_TOKENS, widen
 from latentserve.kernels.target import Path, Target
-from latentserve.kernels.weights import Fp8Weight, Weight
+from latentserve.kernels.weights import Fp8Weight, Int4Weight, Weight
 
 MAX_SPLITS = 8
 MIN_SPLIT_STEPS = 4
@@ -34,6 +35,8 @@ def _splits(target: Target, weight: Weight, tile: Tile, tokens: int) -> int:
 
 def linear(target: Target, x: Tensor, weight: Weight, out_dtype: torch.dtype) -> Tensor:
     tokens = len(x)
+    if isinstance(weight, Int4Weight) and tokens > WORTHWHILE_TOKENS:
+        weight = widen(weight, x.dtype)
     if isinstance(weight, Tensor):
         if out_dtype == weight.dtype:
             return torch.mm(x.to(out_dtype), weight.T)

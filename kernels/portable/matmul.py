@@ -45,7 +45,9 @@ def _find_group(
     return expert, tile - tl.sum(tl.where(earlier, tiles, 0)), tl.sum(tl.where(experts == expert, counts, 0))
 
 
-@triton.jit(do_not_specialize=["tokens", "splits"])
+@triton.jit(
+    do_not_specialize=["tokens", "splits"], do_not_specialize_on_alignment=["pairs_ptr", "counts_ptr"]
+)
 def _matmul(
     x_ptr: tl.tensor,
     x_scales_ptr: tl.tensor,

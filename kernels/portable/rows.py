@@ -90,12 +90,12 @@ def load_latent(
         tiles = fp8.decode(latent, ROW.e5m2, ROW.native).reshape(
             slot.shape[0], TILES, ROW.latent_tile // TILES
         )
-        latent = _pin((tiles.to(tl.float32) * scales[:, :, None]).reshape(latent.shape).to(dtype))
+        latent = pin((tiles.to(tl.float32) * scales[:, :, None]).reshape(latent.shape).to(dtype))
     return latent.to(dtype)
 
 
 @triton.jit
-def _pin(values: tl.tensor) -> tl.tensor:
+def pin(values: tl.tensor) -> tl.tensor:
     """Keep 16-bit values computed once, however many products read them.
 
     The compiler would give each product its own copy of the FP8 codes, transposed byte by byte and

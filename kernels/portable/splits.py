@@ -15,7 +15,7 @@ from triton.language.extra.cuda import gdc_wait
 
 from latentserve.page_hash import PAGE_SIZE
 
-SHORT_PAGES = 16
+SHORT_PAGES = 48
 SETUP_PAGES = 2
 """Starting a piece costs about this many pages of time, which matters for sequences under SHORT_PAGES."""
 
@@ -161,7 +161,8 @@ def _merge(
         first, count = sequence * even, even
     else:
         first, count = tl.load(pieces + sequence * 2).to(tl.int64), tl.load(pieces + sequence * 2 + 1)
-    if EARLY:
+    # One program always waits, or this launch could end before the one that it follows.
+    if EARLY and (count > 1) | (row == 0):
         gdc_wait()
     if count != 1:
         channel = tl.program_id(1) * CHANNELS + tl.arange(0, CHANNELS)

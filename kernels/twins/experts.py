@@ -5,7 +5,7 @@ from torch import Tensor
 
 from latentserve.kernels.target import Target
 from latentserve.kernels.twins.linear import gated_linear, linear
-from latentserve.kernels.weights import Weight, one_expert
+from latentserve.kernels.weights import Weight, select_experts
 
 
 def expert_mlp(
@@ -16,6 +16,7 @@ def expert_mlp(
     picks: Tensor,
     weights: Tensor,
     first: int,
+    among: int,
     add: Tensor | None,
     out_dtype: torch.dtype,
 ) -> Tensor:
@@ -23,7 +24,7 @@ def expert_mlp(
     for expert in picks.unique().tolist():
         if 0 <= expert - first < down.shape[0]:
             tokens, places = torch.where(picks == expert)
-            inner = gated_linear(target, x[tokens], one_expert(gate_up, expert - first))
-            out = linear(target, inner, one_expert(down, expert - first), out_dtype)
+            inner = gated_linear(target, x[tokens], select_experts(gate_up, expert - first))
+            out = linear(target, inner, select_experts(down, expert - first), out_dtype)
             total.index_add_(0, tokens, out * weights[tokens, places, None])
     return (total if add is None else total + add).to(out_dtype)

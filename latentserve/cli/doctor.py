@@ -66,7 +66,7 @@ def _examine(device: "torch.device", args: argparse.Namespace) -> bool:
     storage = storage_dtype(args.kv_cache_dtype, dtype)
     calls = Calls(  # DeepSeek-V3.2's, with one draft token
         RowLayout(512, 64, storage), dtype, args.heads, (1, 2), sparse=True,
-        prefill_widths=(192, 128), index=(KeyLayout(128, storage), 64),
+        prefill_widths=(192, 128), index=(KeyLayout(128, storage), 64), experts=(False, True),
     )  # fmt: skip
     target = find_target(device, args.kernels)
     print(f"\n{device}: {_describe(device)}", flush=True)
@@ -76,9 +76,9 @@ def _examine(device: "torch.device", args: argparse.Namespace) -> bool:
     except ConfigError as error:
         print(f"  check: FAILED. {error}")
         return False
-    module = attention.choose(choice.target, calls.layout, dtype, args.heads, 1).__name__
+    module = attention.choose(choice.target, calls.layout, dtype).__name__
     print(f"  kernels: {choice.target.path} ({choice.reason})")
-    print(f"  attention for {args.heads} heads, {args.dtype}, {args.kv_cache_dtype} pages: {module}")
+    print(f"  attention in {args.dtype}, {args.kv_cache_dtype} pages: {module}")
     print(f"  check: {f'passed, within {TOLERANCE:g}' if choice.errors else 'none needed for the reference'}")
     for name, error_size in choice.errors:
         print(f"    {name:<26}{error_size:.1e} from its twin")

@@ -24,6 +24,7 @@ def _calls(spec: ModelSpec, options: ModelOptions, queries: int) -> Calls:
         latent, widths = spec.attention.latent, (spec.attention.nope + rope, spec.attention.value)
     else:
         latent, widths, heads = rope, (rope, rope), min(heads, spec.heads // spec.attention.kv_heads)
+    fp8 = spec.quantisation is not None and spec.quantisation.method == "fp8"
     return Calls(
         RowLayout(latent, rope, storage),
         options.dtype,
@@ -32,4 +33,5 @@ def _calls(spec: ModelSpec, options: ModelOptions, queries: int) -> Calls:
         sparse=spec.indexer is not None,
         prefill_widths=widths,
         index=(KeyLayout(spec.indexer.width, storage), spec.indexer.heads) if spec.indexer else None,
+        experts=(fp8,) if spec.experts else (),
     )

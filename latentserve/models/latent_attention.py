@@ -12,7 +12,6 @@ from torch import Tensor
 
 from latentserve.kernels.attention import sparse_attention
 from latentserve.kernels.layout import RowLayout
-from latentserve.kernels.linear import linear
 from latentserve.kernels.norms import rms_norm
 from latentserve.kernels.rope import rotate_and_write
 from latentserve.kernels.rows import read_rows
@@ -64,12 +63,8 @@ class LatentAttention:
         self.inputs = Projections(loader, *inputs)
         self.latent_norm = loader.vector(f"{name}.kv_a_layernorm.weight", widths.latent)
         both = widths.nope + widths.value
-        self.expansion = loader.plain(
-            part(f"{name}.kv_b_proj", spec.heads * both, widths.latent, by_head(both))
-        )
-        self.to_keys, to_values = self.expansion.view(self.heads, both, -1).split(
-            [widths.nope, widths.value], 1
-        )
+        expansion = loader.plain(part(f"{name}.kv_b_proj", spec.heads * both, widths.latent, by_head(both)))
+        self.to_keys, to_values = expansion.view(self.heads, both, -1).split([widths.nope, widths.value], 1)
         self.to_values = to_values.transpose(1, 2)
         self.output = loader.linear(
             part(f"{name}.o_proj", hidden, spec.heads * widths.value, columns=by_head(widths.value)),
@@ -121,6 +116,10 @@ class LatentAttention:
 
     def _expand(self, rows: Tensor, slots: Tensor) -> tuple[Tensor, Tensor]:
         latent, rope = read_rows(self.target, rows, self.layout, slots, self.dtype)
-        both = linear(self.target, latent, self.expansion).unflatten(1, (self.heads, -1))
-        keys, values = both.split_with_sizes([self.widths.nope, self.widths.value], 2)
-        return torch.cat([keys, rope[:, None].expand(-1, self.heads, -1)], 2), values
+        nope, latents = self.widths.nope, latent.expand(self.heads, -1, -1)
+        keys = latent.new_empty(len(slots), self.heads, nope + self.layout.rope)
+        values = latent.new_empty(len(slots), self.heads, self.widths.value)
+        torch.bmm(latents, self.to_keys.transpose(1, 2), out=keys[..., :nope].transpose(0, 1))
+        torch.bmm(latents, self.to_values, out=values.transpose(0, 1))
+        keys[..., nope:] = rope[:, None]
+        return keys, values

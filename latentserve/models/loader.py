@@ -18,7 +18,7 @@ from torch import Tensor
 
 from latentserve.errors import ConfigError
 from latentserve.kernels.target import Target
-from latentserve.kernels.weights import Weight, one_expert
+from latentserve.kernels.weights import Weight, select_experts
 from latentserve.model_spec import ModelSpec
 from latentserve.models.checkpoint import READERS, Source, Stored
 from latentserve.models.formats import Dequantised, Format, Matrices, Part, Plain, find_format
@@ -127,7 +127,7 @@ class Loader:
         self.bytes += size
 
         def read(index: int, part: Part, row: int) -> None:
-            format.fill(self.source, part, one_expert(weight, index) if stacked else weight, row)
+            format.fill(self.source, part, select_experts(weight, index) if stacked else weight, row)
 
         for index, parts in enumerate(matrices):
             row = 0

@@ -88,7 +88,7 @@ class Experts:
         picks, weights = route(self.target, logits, self.bias, self.routing, context.padding)
         return expert_mlp(
             self.target, x, self.gate_up, self.down, picks, weights,
-            first=self.held.start, add=add, out_dtype=self.out_dtype,
+            first=self.held.start, among=logits.shape[1], add=add, out_dtype=self.out_dtype,
         )  # fmt: skip
 
 

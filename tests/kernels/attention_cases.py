@@ -10,7 +10,6 @@ from latentserve.kernels.layout import RowLayout
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 FP8_ROWS = RowLayout(512, 64, E4M3)
-FOUR_SCALES = RowLayout(512, 64, E4M3, one_scale=False)
 BOUNDS = {FP32: 2e-5, FP16: 4e-3, BF16: 4e-3}
 POISON = 0xFF
 """NaN in every floating-point type."""
@@ -21,14 +20,14 @@ def as_bytes(values):
     return torch.empty(values.shape, dtype=values.dtype, device=values.device).copy_(values).view(torch.uint8)
 
 
-def random_rows(layout, count, device, size=1.0, spread=2):
+def random_rows(layout, count, device, size=1.0, spread=2, one_scale=True):
     """Bytes [count, row_bytes] and their float64 values. Scales differ by up to 2^spread either way."""
     latent = torch.randn(count, layout.latent, device=device)
     rope = torch.randn(count, layout.rope, device=device).to(layout.rope_dtype)
     packed = torch.zeros(count, layout.row_bytes, dtype=torch.uint8, device=device)
     if layout.quantised:
         powers = (torch.rand(count, layout.scales, device=device) * 2 - 1) * spread
-        powers = powers[:, :1].round().expand_as(powers) if layout.one_scale else powers
+        powers = powers[:, :1].round().expand_as(powers) if one_scale else powers
         scales = (2 ** (powers.double() - 7) * size).float()
         stored = (latent * 64).clamp(-448, 448).to(layout.storage)
         packed[:, layout.scale_offset :][:, : 4 * layout.scales] = as_bytes(scales)

@@ -1,19 +1,21 @@
 """Absorbed attention against float64: the twin, the interpreter, and every variant that a GPU runs."""
 
+from dataclasses import replace
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
 
-from latentserve.kernels import attention, prefill
+from latentserve.kernels import prefill
 from latentserve.kernels.layout import RowLayout
+from latentserve.kernels.portable import two_pass
 from latentserve.kernels.rows import read_rows, write_rows
-from latentserve.kernels.target import SHARED_MEMORY, Target, find_target
+from latentserve.kernels.target import SHARED_MEMORY, Path, Target, find_target
 from tests.kernels.attention_cases import (
     BF16,
     E4M3,
     E5M2,
-    FOUR_SCALES,
     FP8_ROWS,
     FP16,
     FP32,
@@ -126,7 +128,7 @@ def test_skipped_and_hidden_rows_are_not_seen(anywhere, causal, skip):
     anywhere(check_options, BF16, causal, skip)
 
 
-def check_holes(target, device, dtype, storage, picks):
+def check_holes(target, device, dtype, storage, picks, heads=16):
     torch.manual_seed(0)
     cache = fill_cache(RowLayout(512, 64, storage or dtype), [picks] * 6, device)
     slots, values = pick(cache, picks)
@@ -134,7 +136,7 @@ def check_holes(target, device, dtype, storage, picks):
     holes[0, : picks // 2] = holes[1, 5:-5] = holes[2, picks // 3 :] = holes[3] = holes[4, ::2] = True
     slots[holes] = -1
     slots[4, 0], slots[4, 2], slots[4, 4] = len(cache.rows) * 64, 2**31 - 1, -(2**31)
-    q = random_query(cache.layout, dtype, device, 6, 16)
+    q = random_query(cache.layout, dtype, device, 6, heads)
     wanted = [exact(q[i], values[i][~holes[i]], cache.layout) for i in range(6)]
     assert_right(sparse(target, q, cache, slots), wanted)
     out, lse = sparse(target, q, cache, slots[:, :0])
@@ -152,24 +154,40 @@ def test_holes_anywhere_count_for_nothing(anywhere, storage, picks):
     anywhere(check_holes, BF16, storage, picks)
 
 
-def check_scales(target, device, dtype, layout, heads, power, spread):
+def check_in_two_passes(target, device, check, *args):
+    """A small GPU is full with few tokens, and a small buffer holds only some of them at a time."""
+    with mock.patch.object(two_pass, "BUFFER_BYTES", 100_000):
+        check(replace(target, path=Path.PORTABLE, multiprocessors=2), device, *args)
+
+
+@pytest.mark.parametrize("case", [(FP16, E4M3, 150, 70), (FP16, None, 37, 40)], ids=str)
+def test_many_heads_take_two_passes(everywhere, case):
+    everywhere(check_in_two_passes, check_holes, *case)
+
+
+def test_two_passes_keep_their_accuracy(on_gpu):
+    on_gpu(check_in_two_passes, check_holes, BF16, E5M2, 2500, 128)
+    on_gpu(check_in_two_passes, check_scales, BF16, False, 128, 0, 20)
+
+
+def check_scales(target, device, dtype, one_scale, heads, power, spread):
     """Rows of size 2^power, and queries that make up for it."""
     torch.manual_seed(0)
-    cache = fill_cache(layout, [70, 300], device, size=2.0**power, spread=spread)
-    q = random_query(layout, FP32, device, 2, 1, heads)
+    cache = fill_cache(FP8_ROWS, [70, 300], device, size=2.0**power, spread=spread, one_scale=one_scale)
+    q = random_query(FP8_ROWS, FP32, device, 2, 1, heads)
     q[..., :512] *= 2.0 ** -(power + spread - 1)
     check_both(target, q.to(dtype), cache)
 
 
 def test_four_arbitrary_scales_are_read(anywhere):
-    anywhere(check_scales, BF16, FOUR_SCALES, 16, 0, 2)
+    anywhere(check_scales, BF16, False, 16, 0, 2)
 
 
 @pytest.mark.parametrize("heads", [16, 128])
-@pytest.mark.parametrize("layout", [FP8_ROWS, FOUR_SCALES], ids=["one scale", "four scales"])
+@pytest.mark.parametrize("one_scale", [True, False], ids=["one scale", "four scales"])
 @pytest.mark.parametrize(("power", "spread"), [(-40, 2), (40, 2), (0, 20)])
-def test_tiny_and_huge_values_keep_their_accuracy(natively, layout, heads, power, spread):
-    natively(check_scales, BF16, layout, heads, power, spread)
+def test_tiny_and_huge_values_keep_their_accuracy(natively, one_scale, heads, power, spread):
+    natively(check_scales, BF16, one_scale, heads, power, spread)
 
 
 def check_uneven_queries(target, device):
@@ -312,11 +330,3 @@ def check_graph(target, device, heads):
 @pytest.mark.parametrize("heads", [16, 128])
 def test_one_graph_equals_eager_at_any_lengths_and_padding(on_device, heads):
     on_device(check_graph, heads)
-
-
-@pytest.mark.gpu
-def test_hopper_takes_its_own_kernels():
-    target = find_target(torch.device("cuda"))
-    if target.arch != 90:
-        pytest.skip("needs Hopper")
-    assert attention.choose(target, FP8_ROWS, BF16, 16, 1).__name__.endswith("hopper.few_heads")

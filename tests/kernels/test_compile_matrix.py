@@ -12,9 +12,8 @@ BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 TYPES = [(storage or dtype, dtype) for dtype in (BF16, FP16) for storage in (E4M3, E5M2, None)]
 DEBUGGING = [(E4M3, FP32), (FP32, FP32)]
 ATTENTION = [
-    *((RowLayout(512, 64, storage), dtype, heads) for storage, dtype in TYPES for heads in (16, 128)),
+    *((RowLayout(512, 64, storage), dtype, heads) for storage, dtype in TYPES for heads in (16, 32, 128)),
     *((RowLayout(512, 64, storage), dtype, 16) for storage, dtype in DEBUGGING),
-    *((RowLayout(512, 64, E4M3, one_scale=False), BF16, heads) for heads in (16, 128)),
     (RowLayout(512, 64, E4M3), BF16, 20),
     (RowLayout(192, 192, E4M3), BF16, 9),
     (RowLayout(128, 128, BF16), BF16, 4),
@@ -35,6 +34,10 @@ def test_rows_and_absorbed_attention(compile_target, layout, dtype, heads):
     plan = attention.plan_decode(target, layout, dtype, heads, 1, integers(2))
     attention.dense_decode(target, q, plane, layout, integers(2, 8), integers(2), plan, 0.1)
     attention.sparse_attention(target, q[:, 0], plane, layout, integers(2, 2048), 0.1)
+    if heads > 32:  # with many tokens, in two passes
+        attention.sparse_attention(
+            target, q[:1, 0].expand(64, -1, -1), plane, layout, integers(64, 2048), 0.1
+        )
 
 
 @pytest.mark.parametrize(

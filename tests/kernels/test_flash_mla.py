@@ -1,25 +1,28 @@
 """The drop-in keeps FlashMLA's layouts and conventions."""
 
+from functools import partial
+
 import pytest
 import torch
 
 from latentserve.kernels.flash_mla import flash_mla_sparse_fwd, flash_mla_with_kvcache, get_mla_metadata
 from latentserve.kernels.layout import RowLayout
+from tests.kernels import attention_cases
 from tests.kernels.attention_cases import (
     BF16,
     E4M3,
-    FOUR_SCALES,
+    FP8_ROWS,
     FP16,
     assert_right,
     exact,
     exact_dense,
-    fill_cache,
     pick,
     random_query,
     scale_of,
 )
 
 BF16_ROWS = RowLayout(512, 64, BF16)
+fill_cache = partial(attention_cases.fill_cache, one_scale=False)  # as FlashMLA's callers write rows
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -48,7 +51,7 @@ def sinks(heads, device):
 
 @pytest.mark.parametrize("causal", [False, True])
 @pytest.mark.parametrize(
-    ("layout", "dtype"), [(BF16_ROWS, BF16), (RowLayout(512, 64, FP16), FP16), (FOUR_SCALES, BF16)], ids=str
+    ("layout", "dtype"), [(BF16_ROWS, BF16), (RowLayout(512, 64, FP16), FP16), (FP8_ROWS, BF16)], ids=str
 )
 def test_dense_decode_with_a_schedule_shared_by_layers(device, layout, dtype, causal):
     schedule, splits = get_mla_metadata("ignored", also=0)
@@ -72,7 +75,7 @@ def test_dense_decode_with_a_schedule_shared_by_layers(device, layout, dtype, ca
 
 @pytest.mark.parametrize("heads", [16, 64])
 @pytest.mark.parametrize(
-    ("layout", "seen_as"), [(FOUR_SCALES, E4M3), (FOUR_SCALES, torch.int8), (BF16_ROWS, BF16)], ids=str
+    ("layout", "seen_as"), [(FP8_ROWS, E4M3), (FP8_ROWS, torch.int8), (BF16_ROWS, BF16)], ids=str
 )
 def test_sparse_decode_with_topk_length_and_a_sink(device, layout, seen_as, heads):
     cache, q = fill_cache(layout, [300, 90, 200], device), random_query(layout, BF16, device, 3, 2, heads)
@@ -103,7 +106,7 @@ def test_sparse_prefill_returns_max_logits_and_the_natural_log(device, heads):
 
 
 def test_a_strided_cache_is_read_with_a_warning(device):
-    cache, q = fill_cache(FOUR_SCALES, [100], device), random_query(FOUR_SCALES, BF16, device, 1, 1, 16)
+    cache, q = fill_cache(FP8_ROWS, [100], device), random_query(FP8_ROWS, BF16, device, 1, 1, 16)
     strided = torch.stack([cache.rows, cache.rows], 1)[:, 1, :, None]
     with pytest.warns(UserWarning, match="every call copies it"):
         out, lse = flash_mla_with_kvcache(q, strided, cache.table, cache.lengths, 512, *get_mla_metadata())

@@ -2,6 +2,7 @@
 
 import itertools
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
@@ -94,6 +95,8 @@ def test_twin_sums_the_picked_experts_that_it_holds(kind):
         (F16, "awq-128", 17, 72, 1024),
         (F16, "int4-32", 130, 40, 160),
         (F32, "awq-96", 1, 24, 192),
+        (F16, "awq-96", 260, 50, 192),
+        (F32, "int4-32", 260, 24, 64),
     ],
 )
 def test_dense_layers_agree_with_twins(everywhere, dtype, kind, tokens, height, depth):
@@ -124,6 +127,15 @@ def test_experts_agree_with_twins(everywhere, dtype, kind, tokens, hidden, width
     everywhere(check_chain, mixture, dtype, kind, tokens, hidden, width)
 
 
+def check_widened_in_parts(target, device):
+    with mock.patch("latentserve.kernels.portable.experts.WIDENED_VALUES", 3 * 64 * 64):
+        check_chain(target, device, mixture, F32, "awq-32", 300, 64, 32)
+
+
+def test_4_bit_experts_with_many_tokens_are_widened_a_few_at_a_time(everywhere):
+    everywhere(check_widened_in_parts)
+
+
 def check_large_sums(target, device, kind):
     x, weight = randn(device, F16, 2, 128).sign() * 6e4, make_weight(device, F16, kind, 64, 128)
     got = linear(target, x, weight, F32)
@@ -144,6 +156,7 @@ def test_fp16_inputs_may_sum_past_the_range_of_fp16(everywhere, kind):
         (BF16, "ue8m0", 701),
         (BF16, "awq-128", 2),
         (BF16, "int4-32", 100),
+        (BF16, "awq-128", 701),
     ],
 )
 def test_real_widths_on_the_gpu(on_gpu, dtype, kind, tokens):
@@ -177,7 +190,7 @@ def test_one_graph_serves_any_picks(on_gpu):
 
 @pytest.mark.parametrize(
     ("dtype", "kind", "tokens"),
-    sample([*itertools.product([BF16], FORMATS, [400, 40, 2]), *itertools.product([F16], FORMATS, [2])]),
+    sample([*itertools.product([BF16], FORMATS, [400, 200, 40, 2]), *itertools.product([F16], FORMATS, [2])]),
     ids=str,
 )
 def test_compiles(compile_target, dtype, kind, tokens):

@@ -66,7 +66,7 @@ def test_every_code_and_every_halfway_point_rounds_as_torch_does(everywhere, sto
 
 
 def check_arbitrary_scales(target, device):
-    layout = RowLayout(320, 64, E4M3, one_scale=False)
+    layout = RowLayout(320, 64, E4M3)
     rows, slots = poisoned(1, layout, "cpu"), torch.arange(5, dtype=torch.int32)
     write_rows(Target(), rows, layout, slots, torch.randn(5, 320), torch.randn(5, 64))
     rows.view(torch.float32)[0, :5, 80:83] = torch.rand(5, 3)

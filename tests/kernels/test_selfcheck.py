@@ -8,17 +8,17 @@ import torch
 
 from latentserve.cli.main import main
 from latentserve.errors import ConfigError
-from latentserve.kernels import attention, dispatch
+from latentserve.kernels import dispatch
 from latentserve.kernels.layout import KeyLayout, RowLayout
 from latentserve.kernels.selfcheck import Calls, checked_target
 from latentserve.kernels.target import Path, Target, find_target
 from latentserve.kernels.twins import attention as twin
+from latentserve.kernels.twins import prefill as twin_prefill
 
 E4M3, CPU = torch.float8_e4m3fn, torch.device("cpu")
 HOPPER = Target(Path.HOPPER, 90, 78, 232_448)
-CALLS = Calls(
-    RowLayout(32, 16, E4M3), torch.bfloat16, 4, (1, 2), True, True, (24, 16), (KeyLayout(16, E4M3), 2)
-)
+INDEX = KeyLayout(16, E4M3), 2
+CALLS = Calls(RowLayout(32, 16, E4M3), torch.bfloat16, 4, (1, 2), True, True, (24, 16), INDEX, (False, True))
 
 
 def spoiled(change):
@@ -27,6 +27,7 @@ def spoiled(change):
         covers=lambda *shape: True,
         plan_decode=twin.plan_decode,
         dense_decode=twin.dense_decode,
+        attend=twin_prefill.attend,
         sparse_attention=lambda *args: change(*twin.sparse_attention(*args)),
     )
 
@@ -44,14 +45,13 @@ def modules(monkeypatch):
         return found
 
     monkeypatch.setattr(dispatch, "load", stand_in)
-    monkeypatch.setattr(attention, "load", stand_in)
     return replaced
 
 
 def test_kernels_that_agree_are_kept_and_the_random_state_too(modules):
     modules["hopper"], state = spoiled(lambda out, lse: (out, lse)), torch.get_rng_state()
     choice = checked_target(HOPPER, CPU, CALLS)
-    assert (choice.target, choice.fell_back, len(choice.errors)) == (HOPPER, False, 7)
+    assert (choice.target, choice.fell_back, len(choice.errors)) == (HOPPER, False, 9)
     assert torch.equal(state, torch.get_rng_state())
 
 

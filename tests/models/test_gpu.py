@@ -81,7 +81,7 @@ def test_fp8_pages_are_as_close_as_with_the_twins(tiny, kind, quant, dtype, kern
 
 
 def test_fp16_survives_a_residual_stream_beyond_its_range(tiny, tmp_path):
-    folder = overflowing(tiny("v3"), tmp_path / "model")
+    folder = overflowing(tiny("v3"), tmp_path / "model", r"0\.mlp\.down_proj")
     found = Driver(folder, device="cuda", dtype=torch.float16).logits(TOKENS, CHUNKS)
     torch.testing.assert_close(found, Oracle(folder).logits(TOKENS), atol=2e-2, rtol=0)
 

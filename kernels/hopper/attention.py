@@ -1,6 +1,7 @@
-"""Compute-bound absorbed attention on Hopper, 64 columns to a block. The kernel is `many_heads.cu`.
+"""Absorbed attention on Hopper. Shapes are in `kernels/attention.py`.
 
-A column is a (query, head). Shapes are in `kernels/attention.py`.
+A column is a (query, head). Up to 32 of them the work is bound by memory, and `few_heads.cu` does it.
+Beyond, it is bound by arithmetic, and `many_heads.cu` does.
 """
 
 import ctypes
@@ -16,9 +17,9 @@ from latentserve.kernels.layout import RowLayout
 from latentserve.kernels.portable.splits import Plan, even_splits, merge, new_partials, plan_splits
 from latentserve.kernels.target import Target
 
-SOURCE = Path(__file__).with_suffix(".cu")
-COLUMNS = 64
-THREADS = 512
+BLOCKS = {16: ("few_heads.cu", 384), 32: ("few_heads.cu", 384), 64: ("many_heads.cu", 512)}
+"""By the columns in a block: its source and its threads."""
+X: dict[str, int] = dict(V=1)
 SHARED_BYTES = 232_448
 TYPES = {
     torch.float16: "f16",
@@ -29,24 +30,23 @@ TYPES = {
 
 
 class Arguments(ctypes.Structure):
-    """Mirrors `Arguments` in many_heads_work.cuh."""
+    """Mirrors `Arguments` in work.cuh."""
 
     _fields_ = (
         *((name, ctypes.c_void_p) for name in ("q", "rows", "index", "lengths", "work")),
         *((name, ctypes.c_void_p) for name in ("out", "lse", "peaks", "partial_out", "partial_lse")),
         ("q_strides", ctypes.c_int64 * 3),
         ("index_stride", ctypes.c_int64),
-        *((name, ctypes.c_int32) for name in ("heads", "columns", "slot_count")),
+        *((name, ctypes.c_int32) for name in ("heads", "columns", "slot_count", "read_once")),
         *((name, ctypes.c_float) for name in ("scale", "empty")),
         *((name, ctypes.c_int32) for name in ("causal_rows", "skip")),
         *((name, ctypes.c_int32) for name in ("tokens", "picks", "pieces", "piece_rows")),
     )
 
 
-def covers(layout: RowLayout, dtype: torch.dtype, heads: int, queries: int) -> bool:
-    """Above half a block of columns. Below that, padding them costs more than `few_heads` does."""
+def covers(layout: RowLayout, dtype: torch.dtype) -> bool:
     readable = dtype in (torch.float16, torch.bfloat16) and (layout.quantised or layout.storage == dtype)
-    return readable and (layout.latent, layout.rope) == (512, 64) and heads * queries > COLUMNS // 2
+    return readable and (layout.latent, layout.rope) == (512, 64)
 
 
 def plan_decode(
@@ -92,14 +92,19 @@ def sparse_attention(
     pieces, piece_rows = even_splits(tokens, picks, workers if peaks is None else 1)
     arguments = Arguments(scale=scale, empty=empty, tokens=tokens, picks=picks)
     arguments.pieces, arguments.piece_rows = pieces, piece_rows
+    arguments.read_once = tokens * picks <= rows.numel() // layout.row_bytes
     arguments.peaks = None if peaks is None else peaks.data_ptr()
     out, lse = _attend(q[:, None], rows, layout, slots, arguments, min(workers, tokens * pieces), pieces)
     return out[:, 0], lse[:, 0]
 
 
+def _block(columns: int) -> int:
+    return next((block for block in BLOCKS if block >= columns), max(BLOCKS))
+
+
 def _workers(target: Target, columns: int) -> int:
-    """A worker is one block per 64 columns. Its blocks read the same rows together, sharing them in L2."""
-    return max(1, target.multiprocessors // cdiv(columns, COLUMNS))
+    """A worker has blocks for all the columns. They read the same rows together, sharing them in L2."""
+    return max(1, target.multiprocessors // cdiv(columns, _block(columns)))
 
 
 def _attend(
@@ -129,23 +134,28 @@ def _attend(
     arguments.heads, arguments.columns = heads, queries * heads
     arguments.out, arguments.lse = out.data_ptr(), lse.data_ptr()
     arguments.partial_out, arguments.partial_lse = partials.out.data_ptr(), partials.lse.data_ptr()
-    kernel = _kernel(q.device, q.dtype, layout.storage, sparse=not isinstance(split, Plan))
-    kernel.launch((cdiv(queries * heads, COLUMNS), workers), arguments)
-    merge(partials, split, out, lse, arguments.empty)
+    block = _block(queries * heads)
+    kernel = _kernel(q.device, block, q.dtype, layout.storage, not isinstance(split, Plan), *X.values())
+    kernel.launch((cdiv(queries * heads, block), workers), arguments)
+    merge(partials, split, out, lse, arguments.empty, early=True)
     return out, lse
 
 
-def macros(dtype: torch.dtype, storage: torch.dtype, sparse: bool) -> dict[str, object]:
-    """What a variant of the kernel is compiled with."""
-    return {
+def compile_variant(block: int, dtype: torch.dtype, storage: torch.dtype, sparse: bool) -> tuple[bytes, str]:
+    macros = {
+        "COLUMNS": block,
+        **X,
         "QUERY_TYPE": TYPES[dtype],
         "STORAGE_TYPE": TYPES[storage],
         "SPARSE": int(sparse),
         "SHARED_BYTES": SHARED_BYTES,
     }
+    return compile_cubin(Path(__file__).with_name(BLOCKS[block][0]), macros)
 
 
 @cache
-def _kernel(device: torch.device, dtype: torch.dtype, storage: torch.dtype, sparse: bool) -> Kernel:
-    cubin, _ = compile_cubin(SOURCE, macros(dtype, storage, sparse))
-    return Kernel(cubin, "attend", device, THREADS, SHARED_BYTES)
+def _kernel(
+    device: torch.device, block: int, dtype: torch.dtype, storage: torch.dtype, sparse: bool, *x: int
+) -> Kernel:
+    cubin, _ = compile_variant(block, dtype, storage, sparse)
+    return Kernel(cubin, "attend", device, BLOCKS[block][1], SHARED_BYTES)

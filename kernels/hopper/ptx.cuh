@@ -9,6 +9,7 @@ using i64 = long long;
 
 #define INFINITE __int_as_float(0x7f800000)
 
+INLINE u32 lane() { return threadIdx.x % 32; }
 INLINE u32 address(const void* shared) { return __cvta_generic_to_shared(shared); }
 template <class T>
 INLINE T from_lane(T value, int lane) {
@@ -18,8 +19,20 @@ template <class T>
 INLINE T from_partner(T value, int mask) {
   return __shfl_xor_sync(~0u, value, mask);
 }
+// Over four neighbouring lanes, which share a row of an accumulator.
+INLINE float largest_of_four(float x) {
+  x = fmaxf(x, from_partner(x, 1));
+  return fmaxf(x, from_partner(x, 2));
+}
+INLINE float sum_of_four(float x) {
+  x += from_partner(x, 1);
+  return x + from_partner(x, 2);
+}
 // Tells the compiler that a warp's lanes agree on a value, which then needs no ordinary register.
 INLINE int uniform(int value) { return from_lane(value, 0); }
+
+// The assembler moves nothing across this, as it otherwise would to save registers. It only counts an event.
+INLINE void keep_order() { asm volatile("pmevent 0;" ::: "memory"); }
 
 template <int COUNT>
 INLINE void shrink_registers() {
@@ -33,8 +46,13 @@ INLINE void grow_registers() {
 // Ordinary stores must pass this fence before the tensor cores may read them.
 INLINE void fence_for_tensor_cores() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
-// Only one warpgroup of a block may use this.
-INLINE void sync_warpgroup() { asm volatile("bar.sync 1, 128;" ::: "memory"); }
+// Waits until `threads` threads have come to the same meeting point, 1 to 15.
+INLINE void meet(int point, int threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(point), "r"(threads) : "memory");
+}
+
+// The next kernel may start, if it was launched so, and waits on the device for this one's results.
+INLINE void admit_next_kernel() { asm volatile("griddepcontrol.launch_dependents;"); }
 
 struct Barrier {
   i64 state;
@@ -45,8 +63,13 @@ struct Barrier {
   // One arrival for the whole warp.
   INLINE void arrive() {
     __syncwarp();
-    if (threadIdx.x % 32 == 0)
+    if (lane() == 0)
       asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address(this)) : "memory");
+  }
+  // One arrival, which counts once the copy engine has delivered this many bytes.
+  INLINE void expect(u32 bytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address(this)), "r"(bytes)
+                 : "memory");
   }
   // One arrival for this thread, when its copies have landed.
   INLINE void arrive_after_copies() {
@@ -70,7 +93,23 @@ struct Barrier {
 INLINE void copy_async(u32 to, const char* from) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to), "l"(from) : "memory");
 }
+// By the copy engine, which holds up no thread however busy the memory is. What is read once leaves the
+// L2 cache first. The rest must take no hint, as even the normal one costs a quarter of the cache's speed.
+INLINE void copy_bulk(u32 to, const char* from, u32 bytes, Barrier& landed, bool read_once) {
+#define COPY "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes"
+#define OPERANDS "r"(to), "l"(from), "r"(bytes), "r"(address(&landed))
+  if (read_once)
+    asm volatile("{.reg .b64 p; createpolicy.fractional.L2::evict_first.b64 p;" COPY
+                 ".L2::cache_hint [%0], [%1], %2, [%3], p;}" ::OPERANDS
+                 : "memory");
+  else
+    asm volatile(COPY " [%0], [%1], %2, [%3];" ::OPERANDS : "memory");
+#undef COPY
+#undef OPERANDS
+}
 INLINE void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+INLINE void prefetch_line_to_l2(const char* from) { asm volatile("prefetch.global.L2 [%0];" ::"l"(from)); }
+// A warp's lanes take turns at this one.
 INLINE void prefetch_to_l2(const char* from, int bytes) {
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
 }
@@ -100,6 +139,21 @@ INLINE void store_matrices(u32 to, uint4 v) {
                : "memory");
 }
 
+// The reverse. Lane i gets words 2 (i % 4) and the next of each matrix's row i / 4, or of that column.
+template <bool TRANSPOSED>
+INLINE void load_matrices(u32 (&m)[4], u32 from) {
+#define ISSUE(option)                                                                     \
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4" option ".shared.b16 {%0,%1,%2,%3}, [%4];" \
+               : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3])                           \
+               : "r"(from)                                                                \
+               : "memory")
+  if constexpr (TRANSPOSED)
+    ISSUE(".trans");
+  else
+    ISSUE("");
+#undef ISSUE
+}
+
 // Numbers. A u32 holds a pair of 16-bit values, the first in its low half.
 
 enum class Type { f16, bf16, e4m3, e5m2 };
@@ -126,14 +180,20 @@ INLINE float2 unpack(u32 pair) {
         : "r"(pair));
   return v;
 }
-// Four FP8 codes as two fp16 pairs, each multiplied by the pair `factor`.
+// Four FP8 codes as two fp16 pairs.
 template <Type T>
-INLINE uint2 widen(u32 codes, u32 factor) {
+INLINE uint2 widen(u32 codes) {
   uint2 v = {__byte_perm(codes, 0, 0x1404), __byte_perm(codes, 0, 0x3424)};  // e5m2 is fp16's upper byte
   if constexpr (T == Type::e4m3)
     asm("{.reg .b16 a, b; mov.b32 {a, b}, %2; cvt.rn.f16x2.e4m3x2 %0, a; cvt.rn.f16x2.e4m3x2 %1, b;}"
         : "=r"(v.x), "=r"(v.y)
         : "r"(codes));
+  return v;
+}
+// The same, each multiplied by the pair `factor`.
+template <Type T>
+INLINE uint2 widen(u32 codes, u32 factor) {
+  uint2 v = widen<T>(codes);
   asm("mul.f16x2 %0, %0, %2; mul.f16x2 %1, %1, %2;" : "+r"(v.x), "+r"(v.y) : "r"(factor));
   return v;
 }
@@ -144,7 +204,23 @@ INLINE float fast_exp2(float x) {
 INLINE int floor_log2(float positive) { return (__float_as_int(positive) >> 23) - 127; }
 INLINE float power_of_two(int exponent) { return __int_as_float((exponent + 127) << 23); }
 
-// Tensor cores. Their operands are blocks: 64 rows of 64 16-bit values, as 16-byte chunks in the
+// One warp's d[16, 8] += a[16, 16] b[16, 8]. With g = lane / 4 and t = lane % 4, d[2h + e] is row g + 8h and
+// column 2t + e; a[h + 2i] is row g + 8h and columns 2t + 8i on; b's two are column g and rows 2t + 8i on.
+template <Type T>
+INLINE void multiply_in_warp(float (&d)[4], const u32 (&a)[4], uint2 b) {
+#define ISSUE(type)                                                                        \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                               \
+      ".f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"                         \
+      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                                     \
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b.x), "r"(b.y))
+  if constexpr (T == Type::f16)
+    ISSUE("f16");
+  else
+    ISSUE("bf16");
+#undef ISSUE
+}
+
+// A warpgroup's tensor cores. Their operands are blocks: 64 rows of 64 16-bit values, as 16-byte chunks in the
 // 128-byte swizzle. Blocks that lie one after another continue each other's rows.
 
 constexpr int BLOCK_BYTES = 64 * 128;

@@ -1,0 +1,153 @@
+// Absorbed attention for 16 or 32 columns (query, head) per block, over rows of 512 + 64 values.
+//
+// This is bound by memory, so the design is about never leaving it idle. A block fills a multiprocessor.
+// Four loader warps each keep one 32-row tile full, and two teams of four warps empty them:
+//
+//     loaders --loaded--> teams --used--> loaders
+//
+// With 16 columns the teams take tiles in turn, and join their sums when a piece ends. With 32 they
+// both read every tile, for 16 columns each.
+//
+// In the two products, a warp has a quarter of the channels, which is what one FP8 scale covers. Its part
+// of the queries and of the sums stays in registers. In the softmax between them it has four columns.
+#include "few_heads_products.cuh"
+#include "few_heads_softmax.cuh"
+
+constexpr int STAGES = 4;  // more tiles in flight only delay the queries and results behind them
+constexpr bool TAKE_TURNS = COLUMNS == 16;
+
+struct Shared {
+  alignas(128) char tiles[STAGES][TILE * ROW_BYTES];
+  Exchange exchanges[2];  // one for each team
+  float4 sums[16][128];   // the second team's, when a piece ends
+  u32 present[STAGES];    // a bit for each row
+  Barrier loaded[STAGES], used[STAGES];
+};
+static_assert(sizeof(Shared) <= SHARED_BYTES);
+extern __shared__ Shared shared_memory[];
+#define shared (shared_memory[0])
+
+// Each lane names one row. The copy engine cannot swizzle, so it moves only FP8 rows.
+INLINE void copy_tile(const Arguments& a, u32 to, const char* from, u32 present, Barrier& loaded) {
+  if constexpr (QUANTISED) {
+    if (lane() == 0) loaded.expect(present ? TILE * ROW_BYTES : 0);
+    __syncwarp();
+    if (!SPARSE && present == ~0u) {
+      if (lane() == 0) copy_bulk(to, from, TILE * ROW_BYTES, loaded, false);
+    } else if (present) {
+      copy_bulk(to + place_of(lane(), 0), from, ROW_BYTES, loaded, SPARSE && a.read_once);
+    }
+  } else {
+    if (present)
+      UNROLLED (int pass = 0; pass < 8; ++pass) {
+        u32 row = 4 * pass + lane() / 8, own = lane() % 8 * 16;
+        const char* source = (const char*)from_lane((i64)from, row) + own;
+        UNROLLED (int byte = 0; byte < ROW_BYTES; byte += 128)
+          copy_async(to + place_of(row, own) + byte, source + byte);
+      }
+    loaded.arrive_after_copies();
+    loaded.arrive();
+  }
+}
+
+INLINE void load_tiles(const Arguments& a) {
+  u32 count = 0, stage = quarter();
+  for (Piece piece; piece.advance(a);) {
+    if (stage == STAGES - 1 && lane() < COLUMNS)
+      prefetch_to_l2(query_of(a, piece.sequence, first_column() + lane()), QUERY_BYTES);
+    for (int at = piece.begin; at < piece.end; at += TILE, ++count) {
+      if (count % STAGES != stage) continue;
+      u32 position = at + lane(), slot = ~0u;
+      if (position < piece.end && position >= a.skip) {
+        slot = __ldg(a.index + piece.sequence * a.index_stride + (SPARSE ? position : at / 64));
+        if (!SPARSE) slot = slot * 64 + position % 64;
+      }
+      const char* from = slot < a.slot_count ? a.rows + i64(slot) * ROW_BYTES : (const char*)zero_row;
+      u32 present = __ballot_sync(~0u, slot < a.slot_count);
+      shared.used[stage].wait(count / STAGES - 1);
+      if (lane() == 0) shared.present[stage] = present;
+      copy_tile(a, address(shared.tiles[stage]), from, present, shared.loaded[stage]);
+    }
+  }
+  wait_for_copies();
+}
+
+// Writes a piece's result. With 16 columns the first team does, adding the second's sums to its own.
+INLINE void finish(const Arguments& a, const Piece& piece, int team, int first, const Softmax& softmax,
+                   Sums& sums) {
+  u32 thread = threadIdx.x % 128;
+  auto meet_writers = [&] { TAKE_TURNS ? meet(3, 256) : meet(1 + team, 128); };
+  meet_writers();  // the last piece's result has been written
+  softmax.publish(shared.exchanges[team]);
+  if (TAKE_TURNS && team == 1)
+    UNROLLED (int j = 0; j < 16; ++j)
+      shared.sums[j][thread] = {sums.values[j][0], sums.values[j][1], sums.values[j][2], sums.values[j][3]};
+  meet_writers();
+  if (TAKE_TURNS && team == 1) return;
+  Summary both[2];
+  float own[2] = {1, 1}, other[2];
+  UNROLLED (int h = 0; h < 2; ++h) {
+    both[h] = shared.exchanges[team].summaries[lane() / 4 + 8 * h];
+    if (TAKE_TURNS) both[h].join(shared.exchanges[1].summaries[lane() / 4 + 8 * h], own[h], other[h]);
+  }
+  if (TAKE_TURNS)
+    UNROLLED (int j = 0; j < 16; ++j) {
+      float4 theirs = shared.sums[j][thread];
+      float (&v)[4] = sums.values[j];
+      v[0] = own[0] * v[0] + other[0] * theirs.x, v[1] = own[0] * v[1] + other[0] * theirs.y;
+      v[2] = own[1] * v[2] + other[1] * theirs.z, v[3] = own[1] * v[3] + other[1] * theirs.w;
+    }
+  bool whole = piece.is_whole(a);
+  UNROLLED (int h = 0; h < 2; ++h) {
+    int column = first + lane() / 4 + 8 * h;
+    if (column >= a.columns) continue;
+    i64 at = piece.first_output(a, whole) + column;
+    if (quarter() == 0 && lane() % 4 == 0) both[h].write(a, at, whole);
+    sums.write(a, at, whole, h, both[h].total == 0 ? 0 : 1 / both[h].total);
+  }
+}
+
+INLINE void attend_tiles(const Arguments& a, int team) {
+  int first = first_column() + (TAKE_TURNS ? 0 : 16 * team);
+  Exchange& exchange = shared.exchanges[team];
+  u32 count = 0;
+  for (Piece piece; piece.advance(a);) {
+    int length = SPARSE ? 0 : a.lengths[piece.sequence];
+    Query query(a, piece.sequence, first + lane() / 4);
+    Softmax softmax;
+    Sums sums;
+    for (int at = piece.begin; at < piece.end; at += TILE, ++count) {
+      if (TAKE_TURNS && count % 2 != team) continue;
+      u32 stage = count % STAGES;
+      const char* tile = shared.tiles[stage];
+      shared.loaded[stage].wait(count / STAGES);
+      if (u32 present = shared.present[stage]) {
+        query.score(tile, exchange);
+        meet(1 + team, 128);
+        softmax.weigh(a, tile, exchange, present, length - at, first);
+        meet(1 + team, 128);
+        sums.add(tile, exchange);
+      }
+      shared.used[stage].arrive();
+    }
+    finish(a, piece, team, first, softmax, sums);
+  }
+}
+
+extern "C" __global__ __launch_bounds__(384, 1) void attend(const __grid_constant__ Arguments a) {
+  if (threadIdx.x < STAGES) {
+    shared.loaded[threadIdx.x].init(QUANTISED ? 1 : 32 + 1);
+    shared.used[threadIdx.x].init(TAKE_TURNS ? 4 : 8);
+    fence_for_tensor_cores();  // and for the copy engine
+  }
+  __syncthreads();
+  admit_next_kernel();
+  int warpgroup = uniform(threadIdx.x / 128);
+  if (warpgroup < 2) {
+    grow_registers<216>();
+    attend_tiles(a, warpgroup);
+  } else {
+    shrink_registers<72>();
+    load_tiles(a);
+  }
+}

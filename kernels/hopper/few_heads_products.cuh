@@ -1,0 +1,145 @@
+// One warp's two products in `few_heads.cu`: 16 columns, a tile's 32 rows, and a quarter of the channels.
+// A thread has two of the columns (h) and eight of the rows, as `multiply_in_warp` lays them out.
+#pragma once
+#include "few_heads_work.cuh"
+
+constexpr int QUARTER_BYTES = QUANTISED ? 128 : 256;
+
+// The address of a byte of the warp's channels.
+INLINE u32 latent_at(const char* tile, u32 row, u32 byte) {
+  return address(tile) + quarter() * QUARTER_BYTES + place_of(row, byte % 128) + byte / 128 * 128;
+}
+
+struct Query {
+  u32 latent[8][4], rope[4], remainder[4];  // the last: what rounding an fp16 RoPE to bf16 leaves
+  float unit[2] = {1, 1};                  // of each column's latent
+
+  INLINE Query(const Arguments& a, int sequence, int column) {
+    UNROLLED (int h = 0; h < 2; ++h) {
+      const u32* pairs = (const u32*)query_of(a, sequence, column + 8 * h);
+      UNROLLED (int i = 0; i < 2; ++i) {
+        // A lane gets four FP8 codes that follow each other, so its channels of the query must too.
+        int own = QUANTISED ? lane() % 4 * 2 + i : lane() % 4 + 4 * i;
+        UNROLLED (int j = 0; j < 8; ++j) latent[j][h + 2 * i] = __ldg(pairs + quarter() * 64 + 8 * j + own);
+        rope[h + 2 * i] = __ldg(pairs + 256 + quarter() * 8 + lane() % 4 + 4 * i);
+      }
+    }
+    if constexpr (QUERY != LATENT) unit[0] = normalise(0), unit[1] = normalise(1);
+    if constexpr (QUERY != ROPE)
+      UNROLLED (int i = 0; i < 4; ++i) {
+        float2 exact = unpack<QUERY>(rope[i]), rounded = unpack<ROPE>(rope[i] = pack<ROPE>(exact));
+        remainder[i] = pack<ROPE>(exact.x - rounded.x, exact.y - rounded.y);
+      }
+  }
+
+  // Rewrites a bf16 column in fp16, divided by a power of two so that any size fits. Returns that power.
+  INLINE float normalise(int h) {
+    u32 largest = 0;  // magnitudes order as integers do
+    UNROLLED (int i = 0; i < 16; ++i) largest = __vmaxu2(largest, latent[i / 2][h + i % 2 * 2] & 0x7fff7fff);
+    float2 both = unpack<QUERY>(largest);
+    int exponent = min(max(floor_log2(largest_of_four(fmaxf(both.x, both.y))), -120), 120);
+    float factor = power_of_two(-exponent);
+    UNROLLED (int i = 0; i < 16; ++i) {
+      u32& pair = latent[i / 2][h + i % 2 * 2];
+      float2 v = unpack<QUERY>(pair);
+      pair = pack<LATENT>(v.x * factor, v.y * factor);
+    }
+    return power_of_two(exponent);
+  }
+
+  // This warp's part of the scores, short of the softmax's scale.
+  INLINE void score(const char* tile, Exchange& exchange) const {
+    float of_latent[4][4] = {}, own_rope[4][4] = {};  // [8 rows][2h + row % 2]
+    float (&of_rope)[4][4] = QUANTISED ? own_rope : of_latent;
+    u32 m[QUARTER_BYTES / 64][4][4], first[4], second[4];
+    load_matrices<false>(first, address(tile) + ROPE_OFFSET + place_of(lane(), quarter() * 32));
+    load_matrices<false>(second, address(tile) + ROPE_OFFSET + place_of(lane(), quarter() * 32 + 16));
+    UNROLLED (int j = 0; j < QUARTER_BYTES / 64; ++j)
+      UNROLLED (int n = 0; n < 4; ++n) {
+        u32 from = latent_at(tile, lane() % 8, lane() / 8 * 16 + j % 2 * 64) + j / 2 * 128;
+        load_matrices<false>(m[j][n], from + 8 * n * ROW_BYTES);
+      }
+    UNROLLED (int n = 0; n < 4; ++n) {
+      multiply_in_warp<ROPE>(of_rope[n], rope, {first[n], second[n]});
+      if constexpr (QUERY != ROPE) multiply_in_warp<ROPE>(of_rope[n], remainder, {first[n], second[n]});
+    }
+    auto keys = [&](int k, int n) {
+      if constexpr (QUANTISED)
+        return widen<STORAGE>(m[k / 4][n][k % 4]);
+      else
+        return uint2{m[k / 2][n][k % 2 * 2], m[k / 2][n][k % 2 * 2 + 1]};
+    };
+    uint2 next[4];
+    UNROLLED (int n = 0; n < 4; ++n) next[n] = keys(0, n);
+    UNROLLED (int k = 0; k < 8; ++k) {
+      UNROLLED (int n = 0; n < 4; ++n) {
+        multiply_in_warp<LATENT>(of_latent[n], latent[k], next[n]);
+        if (k < 7) next[n] = keys(k + 1, n);
+      }
+      if (QUANTISED && k % 2 == 1) keep_order();  // or each product would wait for the one before
+    }
+    UNROLLED (int n = 0; n < 4; ++n) {
+      float (&s)[4] = of_latent[n];
+      if constexpr (QUANTISED)
+        UNROLLED (int i = 0; i < 4; ++i) {
+          float scale = scales_of(tile, 8 * n + lane() % 4 * 2 + i % 2)[quarter()];
+          s[i] = fmaf(s[i] * unit[i / 2], scale, of_rope[n][i]);
+        }
+      exchange.scores[quarter()][n][lane()] = {s[0], s[1], s[2], s[3]};
+    }
+  }
+};
+
+// Weighted latents.
+struct Sums {
+  float values[16][4] = {};
+
+  // Only 16-bit words can be loaded transposed. A word is two FP8 channels, so the even channels of
+  // 16 go to one set of sums and the odd ones to the next.
+  INLINE void add(const char* tile, const Exchange& exchange) {
+    u32 weights[2][4];
+    UNROLLED (int k = 0; k < 2; ++k) {
+      uint4 w = *(const uint4*)exchange.weights[QUANTISED ? quarter() : 0][k][lane()];
+      weights[k][0] = w.x, weights[k][1] = w.y, weights[k][2] = w.z, weights[k][3] = w.w;
+    }
+    float2 decay = exchange.decays[lane() / 4];
+    if (__any_sync(~0u, decay.x != 1 || decay.y != 1))
+      UNROLLED (int i = 0; i < 64; ++i) values[i / 4][i % 4] *= i % 4 < 2 ? decay.x : decay.y;
+    UNROLLED (int j = 0; j < QUARTER_BYTES / 16; ++j) {
+      u32 m[4];
+      load_matrices<true>(m, latent_at(tile, lane(), 16 * j));
+      UNROLLED (int k = 0; k < 2; ++k)
+        if constexpr (QUANTISED) {
+          uint2 first = widen<STORAGE>(__byte_perm(m[2 * k], 0, 0x3120));
+          uint2 second = widen<STORAGE>(__byte_perm(m[2 * k + 1], 0, 0x3120));
+          multiply_in_warp<LATENT>(values[2 * j], weights[k], {first.x, second.x});
+          multiply_in_warp<LATENT>(values[2 * j + 1], weights[k], {first.y, second.y});
+        } else {
+          multiply_in_warp<LATENT>(values[j], weights[k], {m[2 * k], m[2 * k + 1]});
+        }
+    }
+  }
+
+  // Column h, to row `at` of the output or of the partial results.
+  INLINE void write(const Arguments& a, i64 at, bool whole, int h, float norm) const {
+    at = at * 512 + quarter() * 128 + lane() % 4 * (QUANTISED ? 4 : 2);
+    UNROLLED (int j = 0; j < 8; ++j) {
+      const float *x = values[2 * j] + 2 * h, *y = values[2 * j + 1] + 2 * h;
+      if constexpr (QUANTISED) {
+        float4 v = {x[0] * norm, y[0] * norm, x[1] * norm, y[1] * norm};
+        if (whole)
+          *(uint2*)(a.out + 2 * (at + 16 * j)) = {pack<QUERY>(v.x, v.y), pack<QUERY>(v.z, v.w)};
+        else
+          *(float4*)(a.partial_out + at + 16 * j) = v;
+      } else {
+        UNROLLED (int i = 0; i < 2; ++i) {
+          float2 v = {(i ? y : x)[0] * norm, (i ? y : x)[1] * norm};
+          if (whole)
+            *(u32*)(a.out + 2 * (at + 16 * j + 8 * i)) = pack<QUERY>(v);
+          else
+            *(float2*)(a.partial_out + at + 16 * j + 8 * i) = v;
+        }
+      }
+    }
+  }
+};

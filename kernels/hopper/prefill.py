@@ -1,0 +1,239 @@
+"""Flash attention in Gluon. Shapes are in `kernels/prefill.py`.
+
+One warp has the copy engine fetch keys and values two tiles ahead. Two groups of four warps each take
+64 queries, and each mixes one tile's values while it takes the next tile's softmax.
+cuDNN comes close, but plans for most of a second at each new length.
+"""
+
+import torch
+import triton
+from torch import Tensor
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import (
+    fence_async_shared,
+    mbarrier,
+    tma,
+    warpgroup_mma,
+    warpgroup_mma_wait,
+)
+from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
+
+from latentserve.kernels.prefill import State
+from latentserve.kernels.target import Target
+
+TILE = gl.constexpr(128)
+"""Queries in a program, and keys in a step."""
+HALF = gl.constexpr(64)
+STRIP = gl.constexpr(64)
+"""Queries and keys are cut into strips this wide, so that 192 values need no padding."""
+CACHED_KEYS = 1 << 15
+"""Heads run side by side while their keys and values, this many in all, stay in the L2 cache."""
+LOG2_E = gl.constexpr(1.4426950408889634)
+SHARED = gl.constexpr(gl.NVMMASharedLayout(128, 16))
+SCORES = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, TILE.value, 16]))
+
+
+def covers(q: Tensor, k: Tensor, v: Tensor) -> bool:
+    """The widths that fit shared memory, in tensors that the copy engine can read."""
+    return (
+        q.dtype != torch.float32
+        and q.shape[2] in (64, 128, 192)
+        and v.shape[2] in (64, 128)
+        and all(
+            len(x)
+            and x.data_ptr() % 16 == x.stride(0) % 8 == x.stride(1) % 8 == 0
+            and _span(x) <= x.stride(0)
+            for x in (q, k, v)
+        )
+    )
+
+
+def _span(x: Tensor) -> int:
+    return (x.shape[1] - 1) * x.stride(1) + x.shape[2]
+
+
+def _describe(x: Tensor, rows: int, width: int) -> TensorDescriptor:
+    """A token's heads as one row. Rows past the last read as zeros."""
+    return TensorDescriptor(x, [len(x), _span(x)], [x.stride(0), 1], [rows, width], SHARED.value)
+
+
+def attend(target: Target, q: Tensor, k: Tensor, v: Tensor, scale: float, causal: bool) -> State:
+    (tokens, heads, key_width), (n, groups, value_width) = q.shape, v.shape
+    out = q.new_empty(tokens, heads, value_width)
+    lse = q.new_empty(tokens, heads, dtype=torch.float32)
+    together = max(1, min(heads, CACHED_KEYS // n))
+    _attend[(heads * triton.cdiv(tokens, TILE.value),)](
+        _describe(q, HALF.value, STRIP.value), _describe(k, TILE.value, STRIP.value),
+        _describe(v, TILE.value, value_width), out, lse,
+        q.stride(1), k.stride(1), v.stride(1), tokens, n, n - tokens if causal else n,
+        heads, heads // groups, together, scale * LOG2_E.value, key_width // STRIP.value,
+        num_warps=4, maxnreg=168,
+    )  # fmt: skip
+    return out, lse
+
+
+@gluon.jit
+def _fetch(
+    source: tma.tensor_descriptor, row: gl.tensor, column: gl.tensor, ring: gl.tuple, step: gl.tensor
+) -> None:
+    """A ring is (buffers, barriers). Barriers 0 and 1 say that a stage is full, 2 and 3 that it is free."""
+    buffers, barriers = ring
+    STRIPS: gl.constexpr = buffers.shape[0] // 2
+    mbarrier.wait(barriers.index(2 + (step & 1)), (step >> 1) & 1 ^ 1)
+    full = barriers.index(step & 1)
+    mbarrier.expect(full, STRIPS * source.block_type.nbytes)
+    for strip in gl.static_range(STRIPS):
+        buffer = buffers.index((step & 1) * STRIPS + strip)
+        tma.async_copy_global_to_shared(source, [row, column + strip * STRIP], full, buffer)
+
+
+@gluon.jit
+def _wait(ring: gl.tuple, step: gl.tensor) -> None:
+    mbarrier.wait(ring[1].index(step & 1), (step >> 1) & 1)
+
+
+@gluon.jit
+def _free(ring: gl.tuple, step: gl.tensor) -> None:
+    gl.thread_barrier()  # one thread arrives for all four warps
+    mbarrier.arrive(ring[1].index(2 + (step & 1)))
+
+
+@gluon.jit
+def _new_ring(source: tma.tensor_descriptor, STRIPS: gl.constexpr) -> gl.tuple:
+    barriers = gl.allocate_shared_memory(gl.int64, [4, 1], mbarrier.MBarrierLayout())
+    for i in gl.static_range(4):
+        mbarrier.init(barriers.index(i), count=1 + i // 2)
+    return gl.allocate_shared_memory(
+        source.dtype, [2 * STRIPS, TILE, source.block_shape[1]], SHARED
+    ), barriers
+
+
+@gluon.jit
+def _produce(
+    k: tma.tensor_descriptor, v: tma.tensor_descriptor, k_column: gl.tensor, v_column: gl.tensor,
+    keys: gl.tuple, values: gl.tuple, steps: gl.tensor,
+) -> None:  # fmt: skip
+    for step in range(steps):
+        _fetch(k, step * TILE, k_column, keys, step)
+        _fetch(v, step * TILE, v_column, values, step)
+
+
+@gluon.jit
+def _start_scores(
+    queries: gl.shared_memory_descriptor, keys: gl.tuple, step: gl.tensor, half: gl.tensor
+) -> gl.tensor:
+    STRIPS: gl.constexpr = queries.shape[0] // 2
+    _wait(keys, step)
+    scores = gl.zeros([HALF, TILE], gl.float32, SCORES)
+    for strip in gl.static_range(STRIPS):
+        key = keys[0].index((step & 1) * STRIPS + strip).permute((1, 0))
+        scores = warpgroup_mma(
+            queries.index(half * STRIPS + strip), key, scores, use_acc=strip > 0, is_async=True
+        )
+    return scores
+
+
+@gluon.jit
+def _weigh(
+    scores: gl.tensor,
+    top: gl.tensor,
+    total: gl.tensor,
+    last: gl.tensor,
+    scale: gl.tensor,
+    MASKED: gl.constexpr,
+) -> tuple[gl.tensor, gl.tensor, gl.tensor, gl.tensor]:
+    """One step of the running softmax. If MASKED, each query sees this tile's keys up to its `last`."""
+    if MASKED:
+        key = gl.arange(0, TILE, gl.SliceLayout(0, SCORES))
+        scores = gl.where(key[None, :] <= last[:, None], scores, -float("inf"))
+    new_top = gl.maximum(top, gl.max(scores, 1) * scale)
+    decay, weights = gl.exp2(top - new_top), gl.exp2(scores * scale - new_top[:, None])
+    return weights, decay, new_top, total * decay + gl.sum(weights, 1)
+
+
+@gluon.jit
+def _consume(
+    half: gl.tensor, queries: gl.shared_memory_descriptor, ready: gl.shared_memory_descriptor, keys: gl.tuple,
+    values: gl.tuple, out: gl.tensor, lse: gl.tensor, first: gl.tensor, steps: gl.tensor, tokens: gl.tensor,
+    n: gl.tensor, lead: gl.tensor, heads: gl.tensor, scale: gl.tensor,
+) -> None:  # fmt: skip
+    VALUE: gl.constexpr = values[0].shape[2]
+    MIXED: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, VALUE, 16])
+    WEIGHTS: gl.constexpr = gl.DotOperandLayout(0, MIXED, 2)
+    BY_QUERY: gl.constexpr = gl.SliceLayout(1, MIXED)
+    first += half * HALF
+    token = first + gl.arange(0, HALF, gl.SliceLayout(1, SCORES))
+    last = gl.minimum(lead + token, n - 1)
+    top = gl.full([HALF], -1e30, gl.float32, gl.SliceLayout(1, SCORES))  # finite, for queries that see no key
+    total = gl.zeros_like(top)
+    mixed = gl.zeros([HALF, VALUE], gl.float32, MIXED)
+    mbarrier.wait(ready, 0)
+    scores = warpgroup_mma_wait(0, (_start_scores(queries, keys, 0, half),))
+    _free(keys, 0)
+    scores, decay, top, total = _weigh(scores, top, total, last, scale, True)
+    weights = gl.convert_layout(scores.to(queries.dtype), WEIGHTS)
+    bounds = 1, gl.maximum(gl.minimum(lead + first + 1, n) // TILE, 1), steps
+    for masked in gl.static_range(2):
+        for step in range(bounds[masked], bounds[masked + 1]):
+            scoring = _start_scores(queries, keys, step, half)
+            _wait(values, step - 1)
+            mixing = warpgroup_mma(weights, values[0].index((step - 1) & 1), mixed, is_async=True)
+            scores = warpgroup_mma_wait(1, (scoring,))
+            _free(keys, step)
+            scores, decay, top, total = _weigh(scores, top, total, last - step * TILE, scale, masked)
+            mixed = warpgroup_mma_wait(0, (mixing,))
+            _free(values, step - 1)
+            mixed *= gl.convert_layout(decay, BY_QUERY)[:, None]
+            weights = gl.convert_layout(scores.to(queries.dtype), WEIGHTS)
+    _wait(values, steps - 1)
+    mixed = warpgroup_mma(weights, values[0].index((steps - 1) & 1), mixed)
+
+    gl.store(lse + token.to(gl.int64) * heads, (top + gl.log2(total)) / LOG2_E, token < tokens)
+    mixed *= gl.convert_layout(gl.where(total == 0, 0.0, 1 / total), BY_QUERY)[:, None]
+    STORE: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0])
+    row = first + gl.arange(0, HALF, gl.SliceLayout(1, STORE))[:, None]
+    at = row.to(gl.int64) * heads * VALUE + gl.arange(0, VALUE, gl.SliceLayout(0, STORE))[None, :]
+    gl.store(out + at, gl.convert_layout(mixed.to(queries.dtype), STORE), row < tokens)
+
+
+@gluon.jit(do_not_specialize=["tokens", "n", "lead", "heads", "group", "together"])
+def _attend(
+    q: tma.tensor_descriptor, k: tma.tensor_descriptor, v: tma.tensor_descriptor, out: gl.tensor,
+    lse: gl.tensor, q_head: gl.tensor, k_head: gl.tensor, v_head: gl.tensor, tokens: gl.tensor, n: gl.tensor,
+    lead: gl.tensor, heads: gl.tensor, group: gl.tensor, together: gl.tensor, scale: gl.tensor,
+    STRIPS: gl.constexpr,
+) -> None:  # fmt: skip
+    """Query i sees the keys up to `lead + i`."""
+    # Within a set of heads the last queries see the most keys, so they start first.
+    tiles = gl.cdiv(tokens, TILE)
+    base, place = gl.program_id(0) // (tiles * together) * together, gl.program_id(0) % (tiles * together)
+    head = base + place % gl.minimum(together, heads - base)
+    first = (tiles - 1 - place // gl.minimum(together, heads - base)) * TILE
+    steps = gl.maximum(gl.cdiv(gl.minimum(lead + first + TILE, n), TILE), 1)
+
+    keys, values = _new_ring(k, STRIPS), _new_ring(v, 1)
+    queries = gl.allocate_shared_memory(q.dtype, [2 * STRIPS, HALF, STRIP], SHARED)
+    ready = gl.allocate_shared_memory(gl.int64, [1], mbarrier.MBarrierLayout())
+    mbarrier.init(ready, count=1)
+    fence_async_shared()
+    mbarrier.expect(ready, 2 * STRIPS * q.block_type.nbytes)
+    for i in gl.static_range(2 * STRIPS):
+        corner = [first + i // STRIPS * HALF, head * q_head + i % STRIPS * STRIP]
+        tma.async_copy_global_to_shared(q, corner, ready, queries.index(i))
+    out, lse = out + head * v.block_shape[1], lse + head
+    gl.warp_specialize(
+        [
+            (
+                _consume,
+                (0, queries, ready, keys, values, out, lse, first, steps, tokens, n, lead, heads, scale),
+            ),
+            (
+                _consume,
+                (1, queries, ready, keys, values, out, lse, first, steps, tokens, n, lead, heads, scale),
+            ),
+            (_produce, (k, v, head // group * k_head, head // group * v_head, keys, values, steps)),
+        ],
+        [4, 1],
+        [232, 40],
+    )

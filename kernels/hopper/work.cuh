@@ -1,0 +1,78 @@
+// What both attention kernels share: the arguments, and the walk over a block's pieces.
+//
+// A kernel is compiled once for each QUERY_TYPE, STORAGE_TYPE, SPARSE and COLUMNS (to a block).
+#pragma once
+#include "ptx.cuh"
+
+constexpr Type QUERY = Type::QUERY_TYPE, STORAGE = Type::STORAGE_TYPE;
+constexpr bool QUANTISED = STORAGE == Type::e4m3 || STORAGE == Type::e5m2;
+constexpr Type LATENT = QUANTISED ? Type::f16 : STORAGE;  // of latents and weights, on the tensor cores
+constexpr Type ROPE = QUANTISED ? Type::bf16 : STORAGE;
+constexpr int QUERY_BYTES = 1152, ROW_BYTES = QUANTISED ? 656 : 1152;
+constexpr int SCALE_OFFSET = 512, ROPE_OFFSET = ROW_BYTES - 128;
+
+// Mirrors `Arguments` in attention.py. A column is a (query, head), as in splits.py.
+struct Arguments {
+  const char* q;
+  const char* rows;
+  const int* index;    // dense: the page table. sparse: the slots
+  const int* lengths;  // dense only
+  const int4* work;    // dense only: `Plan.work`
+  char* out;
+  float* lse;
+  float* peaks;  // sparse, unquantised and unsplit only. May be null
+  float* partial_out;
+  float* partial_lse;
+  i64 q_sequence_stride, q_query_stride, q_head_stride;  // in bytes
+  i64 index_stride;
+  int heads, columns, slot_count;
+  int read_once;  // whether rows may leave the L2 cache first
+  float scale, empty;
+  int causal_rows, skip;                  // dense only. The first query stops `causal_rows` short
+  int tokens, picks, pieces, piece_rows;  // sparse only
+};
+
+constexpr float LN_2 = 0.69314718f;
+
+// Stands in for holes and for rows past the end, whose real bytes may be NaN.
+__device__ const uint4 zero_row[QUERY_BYTES / 16] = {};
+
+INLINE int first_column() { return blockIdx.x * COLUMNS; }
+
+INLINE const char* query_of(const Arguments& a, int sequence, int column) {
+  if (column >= a.columns) return (const char*)zero_row;
+  return a.q + sequence * a.q_sequence_stride + column / a.heads * a.q_query_stride +
+         column % a.heads * a.q_head_stride;
+}
+
+// The rows of one sequence that this block attends to. Every role walks the same pieces on its own.
+struct Piece {
+  int item = -1;  // dense: the sequence. sparse: token * pieces + piece
+  int sequence, begin, end;
+
+  INLINE bool advance(const Arguments& a) {
+    if constexpr (SPARSE) {
+      item = item < 0 ? blockIdx.y : item + gridDim.y;
+      sequence = item / a.pieces;
+      begin = item % a.pieces * a.piece_rows;
+      end = min(begin + a.piece_rows, a.picks);
+      return sequence < a.tokens;
+    }
+    int4 work = a.work[blockIdx.y];
+    work = {uniform(work.x), uniform(work.y), uniform(work.z), uniform(work.w)};
+    for (item = max(item + 1, work.x); item < work.y; ++item) {
+      sequence = item;
+      begin = item == work.x ? work.z : 0;
+      end = item == work.y - 1 ? work.w : uniform(a.lengths[item]);
+      if (begin < end) return true;
+    }
+    return false;
+  }
+  INLINE bool is_whole(const Arguments& a) const {
+    return SPARSE ? a.pieces == 1 : begin == 0 && end == a.lengths[item];
+  }
+  // The row of the output, or of the partial results, that holds the piece's column 0.
+  INLINE i64 first_output(const Arguments& a, bool whole) const {
+    return i64(SPARSE || whole ? item : item + blockIdx.y) * a.columns;
+  }
+};
