@@ -48,8 +48,8 @@ class Residency:
         held = [] if sequence.scores_prompt else self._match(sequence, length)
         short = length - len(held) * PAGE_SIZE < self.limits.local_prefill_below
         imports = sequence.mode is Mode.IMPORT and not short
-        if not imports:
-            del held[(length - 1) // PAGE_SIZE :]  # sampling needs the last token's state
+        if sequence.swapped:
+            del held[(length - 1) // PAGE_SIZE :]  # its next step stores the last token's row
         # One page stays spare for each stream that decodes here, so that arrivals do not preempt it.
         spare = sum(other.mode is not Mode.EXPORT for other in self.seated)
         pages = self.pages.take(self.limits.pages_holding(length), held=held, spare=spare)
@@ -77,8 +77,9 @@ class Residency:
     def _begin_prefill(self, sequence: Sequence) -> None:
         if sequence.mode is Mode.IMPORT:
             sequence.mode = Mode.WHOLE
-        # The first new draft row needs the state of the last cached token, so that token runs again.
-        sequence.scheduled = max(0, sequence.held - (self.limits.drafts > 0))
+        # The last cached token runs again, storing nothing, if a draft row or the sampler needs its state.
+        again = self.limits.drafts > 0 or sequence.held == len(sequence.tokens)
+        sequence.scheduled = max(0, sequence.held - again)
         self._seat(sequence, Phase.PREFILLING)
 
     def _swap_in(self, sequence: Sequence) -> None:

@@ -93,13 +93,28 @@ def test_a_preempted_request_resumes_and_swap_saves_recomputing_it(swap_pages, r
     assert (worker.scheduler.counts.prompt_tokens_computed > 120) == recomputes
 
 
-def test_a_repeated_prompt_computes_only_its_last_page_unless_the_salt_differs():
+def test_a_swapped_request_does_not_resume_in_a_shared_page():
+    worker = Worker(swap_pages=4)
+    worker.add(0, request(127, max_tokens=9))
+    worker.scheduler.confirm(worker.device.run(worker.scheduler.schedule().batch))
+    worker.scheduler.confirm(worker.device.run(worker.scheduler.schedule().batch))
+    residency = worker.scheduler.residency
+    (swapped,) = residency.seated
+    assert len(swapped.tokens) == 128  # and the last has no row yet
+    (page,) = worker.pages.take(1)
+    worker.pages.share(page, swapped.names(128)[1])
+    residency.preempt(swapped)
+    residency.admit()
+    assert swapped.shared == 1 and page not in swapped.pages
+
+
+def test_a_repeated_prompt_computes_only_its_last_token_unless_the_salt_differs():
     worker, computed = Worker(), []
     for attempt, root in enumerate([b"a", b"a", b"b"]):
         worker.add(attempt, request(256, root=root))
         worker.run()
         computed.append(worker.scheduler.counts.prompt_tokens_computed - sum(computed))
-    assert computed == [256, 64, 256]
+    assert computed == [256, 1, 256]
 
 
 def test_a_short_prompt_is_not_stuck_behind_a_long_one_nor_the_long_one_starved():
