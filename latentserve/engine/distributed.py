@@ -1,7 +1,9 @@
 """Finding this process's device and its place among the ranks, from torchrun's variables."""
 
+import hashlib
 import os
 import socket
+from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import timedelta
 
@@ -11,10 +13,17 @@ import torch.distributed as dist
 from latentserve.errors import ConfigError
 from latentserve.models.ranks import Ranks
 from latentserve.security import bind, is_loopback
-from latentserve.settings import WorkerSettings
+from latentserve.settings import WorkerSettings, draft_count
 
 RENDEZVOUS_TIMEOUT = timedelta(minutes=60)
 """Also how much longer than another one rank may take to load its weights."""
+
+COMMON_SETTINGS = (
+    *("tensor_parallel_size", "data_parallel_size", "enable_expert_parallel", "distributed_backend"),
+    *("dtype", "kv_cache_dtype", "load_format", "kernels", "enforce_eager"),
+    *("max_model_len", "max_num_seqs", "max_num_batched_tokens", "num_pages"),
+)
+"""Ranks that differed in one of these would hang in a collective, or add up unlike numbers."""
 
 
 @dataclass(frozen=True)
@@ -65,6 +74,8 @@ def place(settings: WorkerSettings) -> Placement:
         return Placement(device, Ranks())
     backend = "nccl" if device.type == "cuda" and settings.distributed_backend == "auto" else "gloo"
     rendezvous(rank, tensor_size * data_size, RENDEZVOUS_TIMEOUT)
+    flags = {f"--{name.replace('_', '-')}": getattr(settings, name) for name in COMMON_SETTINGS}
+    require_equal(flags | {"--device": device.type, "--speculative-config": draft_count(settings)})
     batch_group, _ = dist.new_subgroups(tensor_size, timeout=RENDEZVOUS_TIMEOUT, backend="gloo")
     ranks = Ranks(
         tensor_rank=rank % tensor_size,
@@ -92,6 +103,22 @@ def rendezvous(rank: int, size: int, timeout: timedelta) -> None:
     descriptor = listener.detach() if listener else None
     store = dist.TCPStore(host, port, size, rank == 0, timeout, master_listen_fd=descriptor)
     dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=timeout)
+
+
+def require_equal(values: Mapping[str, object]) -> None:
+    """Waits for every rank. If they differ in one of the named values, they all refuse to go on."""
+    if not dist.is_initialized():
+        return
+    mine = torch.tensor([list(hashlib.sha256(str(value).encode()).digest()) for value in values.values()])
+    everyone = [torch.empty_like(mine) for _ in range(dist.get_world_size())]
+    dist.all_gather(everyone, mine)
+    for rank, theirs in enumerate(everyone):
+        for (name, value), differs in zip(values.items(), (theirs != mine).any(1), strict=True):
+            if differs:
+                raise ConfigError(
+                    f"Ranks {dist.get_rank()} and {rank} differ in {name}, which is {value} here. "
+                    "Give every host of a deployment the same flags and the same checkpoint."
+                )
 
 
 def least(value: int) -> int:

@@ -1,5 +1,7 @@
 """Deployments of several ranks give a single rank's answers."""
 
+import functools
+import os
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -21,29 +23,42 @@ SHAPES = {
 
 
 def answers_of(fleet, salt=""):
-    return generate_all(fleet, PROMPTS, cache_salt=salt) + generate_all(
-        fleet, PROMPTS, cache_salt=salt, **HOT
-    )
+    """The second round has its own salt, or what it transfers would depend on where the first ran."""
+    greedy = generate_all(fleet, PROMPTS, cache_salt=salt)
+    return greedy + generate_all(fleet, PROMPTS, cache_salt=f"{salt} again", **HOT)
 
 
 @pytest.fixture(scope="module")
-def single(tmp_path_factory):
-    """By model: its folder, its settings, and what one rank answers without drafts."""
-    made = {}
+def folders(tmp_path_factory):
+    def make(name):
+        kind, quant, _ = MODELS[name]
+        return make_tiny(kind, tmp_path_factory.mktemp(name), quant=quant, mtp=True)
 
-    def get(name):
-        if name not in made:
-            kind, quant, settings = MODELS[name]
-            folder = make_tiny(kind, tmp_path_factory.mktemp(name), quant=quant, mtp=True)
-            with Fleet(folder, **EXACT) as fleet:
-                made[name] = folder, EXACT | settings, answers_of(fleet)
-        return made[name]
+    return functools.cache(make)
 
-    return get
+
+@pytest.fixture(scope="module")
+def single(folders):
+    """By model: its folder, its settings, and a single rank's answers and counts."""
+
+    def run(name):
+        settings = EXACT | MODELS[name][2]
+        with Fleet(folders(name), **settings) as fleet:
+            return folders(name), settings, answers_of(fleet), counts_of(fleet.wait_idle())
+
+    return functools.cache(run)
+
+
+def counts_of(status):
+    """A hand-off crosses once whatever the sizes, and only right draft rows get as many drafts accepted."""
+    names = ("handoffs_completed", "prompt_tokens_computed", "bytes_transferred", "drafts_accepted")
+    return {name: total(status, name, "decode") for name in names}
 
 
 def check_pairs(model, prefills, decodes):
-    folder, settings, wanted = model
+    folder, settings, wanted, counts = model
+    assert (counts["handoffs_completed"], counts["prompt_tokens_computed"]) == (len(wanted), 0)
+    assert bool(counts["drafts_accepted"]) == ("speculative_config" in settings)
     with Fleet(folder, prefill=0, decode=0, **settings) as fleet:
         for prefill in prefills:
             first = fleet.start("prefill", **SHAPES[prefill])
@@ -52,8 +67,8 @@ def check_pairs(model, prefills, decodes):
                 fleet.wait_ready()
                 assert_same(answers_of(fleet, salt=decode), wanted)
                 status = fleet.wait_idle()
-                assert total(status, "handoffs_completed", "decode") == len(wanted)
-                assert total(status, "prompt_tokens_computed", "decode") == 0
+                assert counts_of(status) == counts
+                assert all(worker["tokens_generated"] for worker in status["workers"])  # every group worked
                 second.terminate()
                 assert second.wait() == 0
             first.terminate()
@@ -66,14 +81,15 @@ def test_prefill_and_decode_may_differ_in_every_size(single, prefill, decode):
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(900)  # five deployments of up to four ranks each, on as few as two cores
 @pytest.mark.parametrize("prefill", SHAPES)
 @pytest.mark.parametrize("model", MODELS)
 def test_every_pairing_matches_a_single_rank(single, model, prefill):
     check_pairs(single(model), [prefill], SHAPES)
 
 
-def test_swapped_pages_come_back_to_every_rank(single):
-    folder, settings, _ = single("dense")
+def test_swapped_pages_come_back_to_every_rank(folders):
+    folder, settings = folders("dense"), EXACT
     prompts = [prompt[:60] for prompt in PROMPTS[1:]]
     with Fleet(folder, prefill=0, **settings) as fleet:
         wanted = generate_all(fleet, prompts, max_tokens=80)
@@ -82,9 +98,37 @@ def test_swapped_pages_come_back_to_every_rank(single):
         assert total(fleet.wait_idle(), "preemptions") > 0
 
 
+def test_an_idle_or_a_busier_group_holds_up_no_other(single):
+    folder, settings, wanted, _ = single("sparse-awq")
+    with Fleet(folder, prefill=0, **settings, **SHAPES["dp2"]) as fleet:
+        assert_same(generate_all(fleet, PROMPTS[3:]), wanted[3:4])
+        endless = fleet.client.stream(token_ids=PROMPTS[0], max_tokens=5000, ignore_eos=True)
+        next(endless)
+        assert_same(generate_all(fleet, PROMPTS[:3]), wanted[:3])
+        assert fleet.status()["requests"]
+        endless.close()
+        assert all(worker["tokens_generated"] for worker in fleet.wait_idle()["workers"])
+
+
+def differ_on_rank_1(variable, value):
+    if os.environ["RANK"] == "1":
+        os.environ[variable] = value
+
+
+def test_ranks_that_were_given_different_flags_all_say_so(folders):
+    setup = functools.partial(differ_on_rank_1, "LATENTSERVE_KV_CACHE_DTYPE", "auto")
+    with Fleet(folders("dense"), prefill=0, decode=0, gateways=0) as fleet:
+        deployment = fleet.start("decode", setup=setup, **SHAPES["tp2"])
+        assert deployment.wait(60) != 0
+        for rank, value in enumerate(["fp8", "auto"]):
+            assert (
+                f"Ranks {rank} and {1 - rank} differ in --kv-cache-dtype, which is {value}" in deployment.log
+            )
+
+
 @pytest.mark.parametrize("shape", ["tp2", "dp2"])
-def test_a_dead_rank_ends_its_deployment_and_its_requests_move(single, shape):
-    folder, settings, _ = single("dense")
+def test_a_dead_rank_ends_its_deployment_and_its_requests_move(folders, shape):
+    folder, settings = folders("dense"), EXACT
     with Fleet(folder, prefill=0, **settings) as fleet, ThreadPoolExecutor() as pool:
         wanted = generate_all(fleet, PROMPTS, max_tokens=150, **HOT)
         fleet.decode[0].kill()
