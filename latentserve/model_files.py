@@ -6,6 +6,8 @@ import logging
 import math
 import re
 import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -40,11 +42,10 @@ def _download(name: str, weights: bool) -> Path:
     others = ["*/*", "consolidated*"]  # the same weights in other formats
     try:
         # Offline, this returns the cached copy.
-        return Path(
-            snapshot_download(
-                name, allow_patterns=patterns, ignore_patterns=others, tqdm_class=_progress(name)
+        with _progress(name) as bar:
+            return Path(
+                snapshot_download(name, allow_patterns=patterns, ignore_patterns=others, tqdm_class=bar)
             )
-        )
     except errors.GatedRepoError as error:
         raise ConfigError(f"{name} is gated. Accept its terms on the hub, and set HF_TOKEN.") from error
     except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
@@ -59,7 +60,8 @@ def _download(name: str, weights: bool) -> Path:
         ) from error
 
 
-def _progress(name: str) -> Any:
+@contextmanager
+def _progress(name: str) -> Iterator[Any]:
     """Progress bars that write log lines, because the hub's own are silent without a terminal."""
     started = reported = time.monotonic()
 
@@ -67,6 +69,7 @@ def _progress(name: str) -> Any:
         def __init__(self, *args: Any, **options: Any) -> None:
             options.pop("name", None)
             super().__init__(*args, **options | {"disable": False, "file": io.StringIO(), "miniters": 1})
+            bars.callback(self.close)  # the hub leaves them open, and they would report again at exit
 
         def display(self, *_: Any, **__: Any) -> None:
             nonlocal reported
@@ -76,7 +79,8 @@ def _progress(name: str) -> Any:
                 reported = now
                 log.info("Downloading %s: %.0f of %.0f MB", name, self.n / 1e6, self.total / 1e6)
 
-    return Bar
+    with ExitStack() as bars:
+        yield Bar
 
 
 def read_json(path: Path) -> dict[str, Any]:

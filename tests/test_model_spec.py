@@ -172,6 +172,7 @@ for name, weights, offline in *online, ("tiny", 1, 1), ("absent", 0, 1):
         print(*sorted(path.name for path in model_spec.find_model(f"org/{name}", weights=weights).iterdir()))
     except errors.ConfigError as error:
         print(error)
+logging.info("The end")
 print({"torch", "transformers"} & set(sys.modules))
 """
 
@@ -190,4 +191,5 @@ def test_hub_models_download_with_progress_and_then_work_offline(tmp_path):
     assert small == "config.json" and whole == cached == "config.json model.safetensors"
     assert "neither a folder nor a hub model" in absent and "HF_HUB_OFFLINE" in uncached
     assert "Downloading org/tiny: 3 of 3 MB" in done.stderr
+    assert done.stderr.endswith("The end\n")
     assert imported == "set()"
