@@ -1,7 +1,7 @@
 """Quantising a float matrix into each checkpoint format.
 
 Each function returns the tensors to store, by suffix, and the matrix that they stand for. These share
-no code with the loader, and `tests/models/test_formats.py` pins their packing to known words.
+no code with the loader, and `tests/models/test_formats.py` pins their packing to the libraries'.
 """
 
 import torch

@@ -1,6 +1,7 @@
 """Tiny random checkpoints in the hub's format, and transformers as the oracle for them."""
 
 import copy
+import functools
 import json
 import re
 from pathlib import Path
@@ -176,15 +177,26 @@ class Oracle:
             model, dtype=self.dtype, attn_implementation="eager", experts_implementation="eager"
         ).eval()
 
+    @functools.cached_property
+    def _draft(self):
+        folder = self.folder / "reference-draft"
+        return self._load(folder), load_file(folder / "mix.safetensors")
+
     @torch.no_grad()
-    def draft_logits(self, tokens) -> torch.Tensor:
-        """[tokens - 1, vocabulary]. Row i pairs state i with token i + 1, and predicts token i + 2."""
-        folder, ids = self.folder / "reference-draft", torch.tensor([list(tokens)])
-        mix, eps = load_file(folder / "mix.safetensors"), self.model.config.rms_norm_eps
-        states = self.model.model(ids, use_cache=False).last_hidden_state[:, :-1]
-        halves = (self.model.model.embed_tokens(ids[:, 1:]), "enorm.weight"), (states, "hnorm.weight")
-        both = torch.cat([torch.rms_norm(x, x.shape[-1:], mix[norm], eps) for x, norm in halves], -1)
-        return self._load(folder)(inputs_embeds=both @ mix["eh_proj.weight"].T, use_cache=False).logits[0]
+    def draft_logits(self, tokens, drafts=()) -> torch.Tensor:
+        """Row i pairs state i with token i + 1, and predicts token i + 2.
+
+        Each of `drafts` adds a row, which pairs it with the draft layer's own last state.
+        """
+        (layer, mix), eps = self._draft, self.model.config.rms_norm_eps
+        ids = torch.tensor([[*tokens, *drafts]])
+        states = self.model.model(ids[:, : len(tokens) - 1], use_cache=False).last_hidden_state
+        for end in range(len(tokens), ids.shape[1] + 1):
+            halves = (self.model.model.embed_tokens(ids[:, 1:end]), "enorm.weight"), (states, "hnorm.weight")
+            both = torch.cat([torch.rms_norm(x, x.shape[-1:], mix[norm], eps) for x, norm in halves], -1)
+            out = layer.model(inputs_embeds=both @ mix["eh_proj.weight"].T, use_cache=False).last_hidden_state
+            states = torch.cat([states, out[:, -1:]], 1)
+        return layer.lm_head(out)[0]
 
     @torch.no_grad()
     def logits(self, tokens) -> torch.Tensor:

@@ -7,18 +7,25 @@ from latentserve.errors import ConfigError
 from latentserve.model_spec import find_model
 from tests.fleet import Fleet
 from tests.services.checks import EXACT, PROMPTS, assert_greedy, generate_all
+from tests.tiny_formats import FORMATS
 from tests.tiny_models import KINDS, Oracle, make_tiny
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
-FORMATS = [("v3", "fp8"), ("v32", "awq"), ("v3", "int4")]
+RELEASED = [("v3", "fp8"), ("v32", "awq"), ("kimi", "int4")]
+CHECKPOINTS = [
+    pytest.param(kind, quant, marks=pytest.mark.slow if quant and (kind, quant) not in RELEASED else ())
+    for kind in KINDS
+    for quant in (None, *FORMATS)
+    if quant != "int4" or "n_routed_experts" in KINDS[kind][1]  # which quantises only experts
+]
 
 
-@pytest.mark.parametrize(("kind", "quant"), [*((kind, None) for kind in KINDS), *FORMATS])
+@pytest.mark.parametrize(("kind", "quant"), CHECKPOINTS)
 def test_greedy_answers_match_with_chunked_and_then_cached_prefill(kind, quant, tmp_path):
     folder = make_tiny(kind, tmp_path, quant=quant)
     with Fleet(folder, **EXACT) as fleet:
         cold, cached = generate_all(fleet, PROMPTS), generate_all(fleet, PROMPTS)
-    assert [answer.usage.cached_tokens for answer in cached] == [0, 0, 64, 128]
+    assert [answer.usage.cached_tokens for answer in cached] == [0, 64, 64, 128]
     assert all(a.route.prefill_worker != a.route.decode_worker for a in cold + cached)
     assert_greedy(Oracle(folder), PROMPTS * 2, cold + cached)
 
