@@ -19,7 +19,6 @@ from latentserve.kernels.target import Target
 
 BLOCKS = {16: ("few_heads.cu", 384), 32: ("few_heads.cu", 384), 64: ("many_heads.cu", 512)}
 """By the columns in a block: its source and its threads."""
-X: dict[str, int] = dict(V=1)
 SHARED_BYTES = 232_448
 TYPES = {
     torch.float16: "f16",
@@ -135,7 +134,7 @@ def _attend(
     arguments.out, arguments.lse = out.data_ptr(), lse.data_ptr()
     arguments.partial_out, arguments.partial_lse = partials.out.data_ptr(), partials.lse.data_ptr()
     block = _block(queries * heads)
-    kernel = _kernel(q.device, block, q.dtype, layout.storage, not isinstance(split, Plan), *X.values())
+    kernel = _kernel(q.device, block, q.dtype, layout.storage, not isinstance(split, Plan))
     kernel.launch((cdiv(queries * heads, block), workers), arguments)
     merge(partials, split, out, lse, arguments.empty, early=True)
     return out, lse
@@ -144,7 +143,6 @@ def _attend(
 def compile_variant(block: int, dtype: torch.dtype, storage: torch.dtype, sparse: bool) -> tuple[bytes, str]:
     macros = {
         "COLUMNS": block,
-        **X,
         "QUERY_TYPE": TYPES[dtype],
         "STORAGE_TYPE": TYPES[storage],
         "SPARSE": int(sparse),
@@ -155,7 +153,7 @@ def compile_variant(block: int, dtype: torch.dtype, storage: torch.dtype, sparse
 
 @cache
 def _kernel(
-    device: torch.device, block: int, dtype: torch.dtype, storage: torch.dtype, sparse: bool, *x: int
+    device: torch.device, block: int, dtype: torch.dtype, storage: torch.dtype, sparse: bool
 ) -> Kernel:
     cubin, _ = compile_variant(block, dtype, storage, sparse)
     return Kernel(cubin, "attend", device, BLOCKS[block][1], SHARED_BYTES)

@@ -27,18 +27,20 @@ static_assert(sizeof(Shared) <= SHARED_BYTES);
 extern __shared__ Shared shared_memory[];
 #define shared (shared_memory[0])
 
+INLINE bool is_skipped(u32 present) { return SPARSE && !present; }
+
 // Each lane names one row. The copy engine cannot swizzle, so it moves only FP8 rows.
 INLINE void copy_tile(const Arguments& a, u32 to, const char* from, u32 present, Barrier& loaded) {
   if constexpr (QUANTISED) {
-    if (lane() == 0) loaded.expect(present ? TILE * ROW_BYTES : 0);
+    if (lane() == 0) loaded.expect(is_skipped(present) ? 0 : TILE * ROW_BYTES);
     __syncwarp();
     if (!SPARSE && present == ~0u) {
       if (lane() == 0) copy_bulk(to, from, TILE * ROW_BYTES, loaded, false);
-    } else if (present) {
+    } else if (!is_skipped(present)) {
       copy_bulk(to + place_of(lane(), 0), from, ROW_BYTES, loaded, SPARSE && a.read_once);
     }
   } else {
-    if (present)
+    if (!is_skipped(present))
       UNROLLED (int pass = 0; pass < 8; ++pass) {
         u32 row = 4 * pass + lane() / 8, own = lane() % 8 * 16;
         const char* source = (const char*)from_lane((i64)from, row) + own;
@@ -121,14 +123,23 @@ INLINE void attend_tiles(const Arguments& a, int team) {
       u32 stage = count % STAGES;
       const char* tile = shared.tiles[stage];
       shared.loaded[stage].wait(count / STAGES);
-      if (u32 present = shared.present[stage]) {
-        query.score(tile, exchange);
-        meet(1 + team, 128);
-        softmax.weigh(a, tile, exchange, present, length - at, first);
-        meet(1 + team, 128);
-        sums.add(tile, exchange);
+      u32 present = shared.present[stage];
+      if (is_skipped(present)) {
+        shared.used[stage].arrive();
+        continue;
       }
-      shared.used[stage].arrive();
+      Latents latents;
+      query.score(tile, exchange);
+      meet(1 + team, 128);
+      // FP8 latents load during the softmax. Others are twice the bytes, and would hold it up.
+      softmax.weigh(a, tile, exchange, present, length - at, first, [&] {
+        if (QUANTISED) latents.load(tile);
+      });
+      if (QUANTISED) shared.used[stage].arrive();
+      meet(1 + team, 128);
+      if (!QUANTISED) latents.load(tile);
+      sums.add(latents, exchange);
+      if (!QUANTISED) shared.used[stage].arrive();
     }
     finish(a, piece, team, first, softmax, sums);
   }

@@ -71,13 +71,11 @@ struct Query {
     };
     uint2 next[4];
     UNROLLED (int n = 0; n < 4; ++n) next[n] = keys(0, n);
-    UNROLLED (int k = 0; k < 8; ++k) {
-      UNROLLED (int n = 0; n < 4; ++n) {
+    UNROLLED (int k = 0; k < 8; ++k)
+      UNROLLED (int n = 0; n < 4; ++n) {  // innermost, so that no product waits for the one before
         multiply_in_warp<LATENT>(of_latent[n], latent[k], next[n]);
         if (k < 7) next[n] = keys(k + 1, n);
       }
-      if (QUANTISED && k % 2 == 1) keep_order();  // or each product would wait for the one before
-    }
     UNROLLED (int n = 0; n < 4; ++n) {
       float (&s)[4] = of_latent[n];
       if constexpr (QUANTISED)
@@ -90,13 +88,23 @@ struct Query {
   }
 };
 
+// The warp's channels of a tile, as the second product takes them.
+struct Latents {
+  u32 words[QUARTER_BYTES / 16][4];
+
+  INLINE void load(const char* tile) {
+    UNROLLED (int j = 0; j < QUARTER_BYTES / 16; ++j)
+      load_matrices<true>(words[j], latent_at(tile, lane(), 16 * j));
+  }
+};
+
 // Weighted latents.
 struct Sums {
   float values[16][4] = {};
 
   // Only 16-bit words can be loaded transposed. A word is two FP8 channels, so the even channels of
   // 16 go to one set of sums and the odd ones to the next.
-  INLINE void add(const char* tile, const Exchange& exchange) {
+  INLINE void add(const Latents& latents, const Exchange& exchange) {
     u32 weights[2][4];
     UNROLLED (int k = 0; k < 2; ++k) {
       uint4 w = *(const uint4*)exchange.weights[QUANTISED ? quarter() : 0][k][lane()];
@@ -106,8 +114,7 @@ struct Sums {
     if (__any_sync(~0u, decay.x != 1 || decay.y != 1))
       UNROLLED (int i = 0; i < 64; ++i) values[i / 4][i % 4] *= i % 4 < 2 ? decay.x : decay.y;
     UNROLLED (int j = 0; j < QUARTER_BYTES / 16; ++j) {
-      u32 m[4];
-      load_matrices<true>(m, latent_at(tile, lane(), 16 * j));
+      const u32 (&m)[4] = latents.words[j];
       UNROLLED (int k = 0; k < 2; ++k)
         if constexpr (QUANTISED) {
           uint2 first = widen<STORAGE>(__byte_perm(m[2 * k], 0, 0x3120));

@@ -21,7 +21,10 @@ struct Softmax {
   }
 
   // `left` counts the sequence's rows from this tile's first on, and `first` is the team's first column.
-  INLINE void weigh(const Arguments& a, const char* tile, Exchange& exchange, u32 present, int left, int first) {
+  // `meanwhile` runs once the softmax has asked for all that it reads.
+  template <class F>
+  INLINE void weigh(const Arguments& a, const char* tile, Exchange& exchange, u32 present, int left, int first,
+                    F meanwhile) {
     u32 row = 8 * eighth() + lane() % 4 * 2;
     float scores[2][2] = {}, scales[2][4] = {{1}, {1}}, lift[2] = {}, top[2], decay[2] = {1, 1};
     UNROLLED (int q = 0; q < 4; ++q) {
@@ -36,6 +39,7 @@ struct Softmax {
         float largest = fmaxf(fmaxf(fabsf(s.x), fabsf(s.y)), fmaxf(fabsf(s.z), fabsf(s.w)));
         lift[e] = max(floor_log2(largest), LEAST_EXPONENT);
       }
+    meanwhile();
     if (present != ~0u || (!SPARSE && left < TILE + a.causal_rows))
       UNROLLED (int h = 0; h < 2; ++h) {
         int column = first + their_lane() / 4 + 8 * h;

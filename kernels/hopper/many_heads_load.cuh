@@ -16,8 +16,7 @@ INLINE const char* row_of(const Arguments& a, int entry) {
 }
 
 INLINE void prefetch_rows(const Arguments& a, int entry) {
-  if (!is_present(a, entry) || V == 2 || (V == 3 && blockIdx.x)) return;
-  if constexpr (V == 0) { if (is_first_owner()) prefetch_to_l2(row_of(a, entry), ROW_BYTES); } else
+  if (!is_present(a, entry)) return;
   if constexpr (SPARSE) {
     UNROLLED (int byte = 0; byte < ROW_BYTES; byte += 256)  // each owner takes every other line
       prefetch_line_to_l2(row_of(a, entry) + min(byte + 128 * is_first_owner(), ROW_BYTES - 1));
@@ -83,6 +82,7 @@ INLINE void load_tiles(const Arguments& a) {
       if constexpr (QUANTISED) codes.load(row_of(a, entry));
       prefetch_rows(a, following);
       int third = entry_of(a, piece, at + 128);
+      notes.weighed.wait(count / 2 - 1);  // `mixed` implies it, but racecheck cannot follow that
       notes.mixed.wait(count / 2 - 1);
       if constexpr (QUANTISED) {
         copy_rows<1>(tile + ROPE_BLOCK, row_of(a, entry) + ROPE_OFFSET);
