@@ -15,6 +15,7 @@ class Seating:
     prompt_length: int
     pages: list[int]
     sampling: Sampling
+    sent: int = 0  # leading tokens that the seat already has, along with the pages and parameters
 
 
 @dataclass(frozen=True)

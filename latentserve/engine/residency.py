@@ -59,7 +59,7 @@ class Residency:
         sequence.seat = self._seats.pop()
         self.seated.append(sequence)
         if imports:
-            sequence.phase = Phase.RESERVED
+            self._seat(sequence, Phase.RESERVED)  # now, so that the second token does not wait for it
         elif sequence.swapped:
             self._swap_in(sequence)
         else:
@@ -96,12 +96,11 @@ class Residency:
         self._seat(sequence, Phase.DECODING)
 
     def _seat(self, sequence: Sequence, phase: Phase) -> None:
+        request, tokens = sequence.request, [*sequence.tokens]
+        sent = len(tokens) - 1 if sequence.phase is Phase.RESERVED else 0
         sequence.phase = phase
-        request = sequence.request
         self.batch.seatings.append(
-            Seating(
-                sequence.seat, [*sequence.tokens], len(request.prompt), [*sequence.pages], request.sampling
-            )
+            Seating(sequence.seat, tokens, len(request.prompt), [*sequence.pages], request.sampling, sent)
         )
 
     def grow(self, sequence: Sequence) -> bool:

@@ -40,10 +40,12 @@ class Seats:
         seat, sampling = seating.seat, seating.sampling
         self.seated[seat] = seating
         # Any token serves as a first draft, and the seat's last occupant's must not be it.
-        tokens = upload(seating.tokens + [0] * self._drafts, self.device)
-        self.tokens[seat, : len(tokens)] = tokens
-        self.page_table[seat, : len(seating.pages)] = upload(seating.pages, self.device)
+        tokens = upload(seating.tokens[seating.sent :] + [0] * self._drafts, self.device)
+        self.tokens[seat, seating.sent : seating.sent + len(tokens)] = tokens
         self.next_position[seat].fill_(len(seating.tokens) - 1)
+        if seating.sent:
+            return
+        self.page_table[seat, : len(seating.pages)] = upload(seating.pages, self.device)
         floats = (sampling.temperature, sampling.top_p, sampling.min_p)
         self.floats[:, seat] = upload(floats, self.device, np.float32)
         # A grammar's mask is made on the host, for one position at a time.

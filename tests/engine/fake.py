@@ -31,7 +31,11 @@ class FakeDevice:
         for page, host_page in batch.swap_in:
             self.pages[page] = list(self.host[host_page])
         for seating in batch.seatings:
-            self.tokens[seating.seat], self.tables[seating.seat] = list(seating.tokens), list(seating.pages)
+            if seating.sent:
+                self.tokens[seating.seat][seating.sent :] = seating.tokens[seating.sent :]
+            else:
+                self.tokens[seating.seat] = list(seating.tokens)
+                self.tables[seating.seat] = list(seating.pages)
         for seat, index, page in batch.growth:
             assert index == len(self.tables[seat])
             self.tables[seat].append(page)
