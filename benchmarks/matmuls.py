@@ -26,6 +26,7 @@ from latentserve.kernels.weights import Fp8Weight, Int4Weight, Weight
 
 PICKS = 8
 CHECKED_TOKENS = 4
+PROFILED_CALLS = 5
 BOUND = 1e-2
 REQUANTISED_BOUND = 3e-2
 """For FP8 experts, where a rounding moves some inner activations by a whole FP8 step."""
@@ -112,7 +113,17 @@ CELLS: dict[str, Callable[[], Work]] = {
 }
 
 
-def report(name: str, target: Target, milliseconds: float) -> bool:
+def launches(call: Callable[[], object]) -> str:
+    """Each kernel's mean time over a few calls in a row."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        for _ in range(PROFILED_CALLS):
+            call()
+        torch.cuda.synchronize()
+    kernels = (kernel for kernel in profile.key_averages() if kernel.device_time_total)
+    return ", ".join(f"{k.key[:16]} {k.device_time_total / PROFILED_CALLS:.1f}" for k in kernels)
+
+
+def report(name: str, target: Target, milliseconds: float, profile: bool) -> bool:
     """Print a cell's line, and return whether its result was within its bound."""
     torch.manual_seed(0)
     work, checked = CELLS[name](), slice(-CHECKED_TOKENS, None)
@@ -124,13 +135,17 @@ def report(name: str, target: Target, milliseconds: float) -> bool:
     )
     share = f"{gb_s / card.read_gb_s:.0%}" if card else "-"
     shapes = work.peer_shapes if target.path is Path.HOPPER else ()
-    peer = sum(measure(scaled_mm(*shape), milliseconds)[0] for shape in shapes)
+    peers = [scaled_mm(*shape) for shape in shapes]
+    peer = sum(measure(call, milliseconds)[0] for call in peers)
     versus, verdict = f"{peer / micros:.0%}" if peer else "-", "" if error <= work.bound else "  WRONG"
     print(
         f"{name:<19}{micros:>9.1f}{gb_s:>7.0f}{share:>9}{work.flops / micros / 1e6:>9.0f}"
         f"{versus:>9}{error:>10.1e}{verdict}",
         flush=True,
     )
+    if profile and peers:
+        print(f"  ours: {launches(partial(work.call, target, slice(None)))}")
+        print(f"  peer: {launches(lambda: [call() for call in peers])}")
     return error <= work.bound
 
 
@@ -139,6 +154,7 @@ def main(argv: list[str] | None = None) -> int:
     parser.add_argument("cells", nargs="*", default=["*"], help=f"Names or patterns: {', '.join(CELLS)}.")
     parser.add_argument("--kernels", default="auto", help="auto, portable, or a GPU's variant such as sm_80.")
     parser.add_argument("--milliseconds", type=float, default=100, help="Time spent on each measurement.")
+    parser.add_argument("--profile", action="store_true", help="Where there is a peer, time each kernel too.")
     args = parser.parse_args(argv)
     for pattern in args.cells:
         if not any(fnmatch(name, pattern) for name in CELLS):
@@ -152,7 +168,7 @@ def main(argv: list[str] | None = None) -> int:
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, kernels {args.kernels}.")
     print(f"{'cell':<19}{'µs':>9}{'GB/s':>7}{'ceiling':>9}{'TFLOP/s':>9}{'of peer':>9}{'error':>10}")
     chosen = [name for name in CELLS if any(fnmatch(name, pattern) for pattern in args.cells)]
-    results = [report(name, target, args.milliseconds) for name in chosen]
+    results = [report(name, target, args.milliseconds, args.profile) for name in chosen]
     return 0 if all(results) else 1
 
 
