@@ -29,11 +29,12 @@ ENTER = (
 def compose_config(path, variables=None, env_file=None):
     """The file as Compose reads it, with the values of its secrets under "secret_values"."""
     program = [shutil.which("docker-compose")] if shutil.which("docker-compose") else ["docker", "compose"]
+    # The exit code says nothing: a docker without the plugin answers --help with its own.
     if (
         not shutil.which(program[0])
-        or subprocess.run([*program, "ls", "--help"], capture_output=True).returncode
+        or b"--environment" not in subprocess.run([*program, "config", "--help"], capture_output=True).stdout
     ):
-        pytest.skip("needs Docker Compose 2.23 or newer (no engine)")
+        pytest.skip("needs a Docker Compose that has `config --environment` (no engine)")
     words = [*program, "-f", path, *(["--env-file", env_file] if env_file else []), "config"]
     environment = {name: os.environ[name] for name in ("PATH", "HOME")} | (variables or {})
 
