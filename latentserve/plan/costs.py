@@ -10,7 +10,7 @@ from latentserve.plan.memory import Memory
 
 # Fitted to one H100. docs/deploy.md compares the result with measurements.
 READ_EFFICIENCY = 0.9
-ARITHMETIC_EFFICIENCY = 0.55
+ARITHMETIC_EFFICIENCY = 0.65
 LAYER_SECONDS = 45e-6  # the small kernels of a layer, whatever the batch
 
 # Assumed: no collective across several GPUs has been measured.

@@ -6,6 +6,7 @@ import pytest
 import yaml
 
 from latentserve.cli.main import main
+from latentserve.engine.build import prompt_chunk
 from latentserve.errors import ConfigError
 from latentserve.model_spec import read_spec
 from latentserve.plan import compose
@@ -77,6 +78,30 @@ def test_room_for_one_copy_gives_one_deployment_in_both_roles(plan):
 )
 def test_an_impossible_plan_says_why(plan, words, message):
     assert message in plan(*words)
+
+
+@pytest.mark.parametrize(
+    ("shape", "phase", "batch", "tokens", "measured_ms"),
+    [
+        ("deepseek-v2-lite", "decode", 1, 1024, 2.89),
+        ("deepseek-v2-lite", "decode", 128, 4096, 15.96),
+        ("deepseek-v2-lite", "prefill", 1, 8192, 90),  # the fastest and the slowest run
+        ("deepseek-v2-lite", "prefill", 1, 8192, 97),
+        ("deepseek-v3.2-4-layers", "prefill", 1, 32768, 541),
+        ("deepseek-v3.2-4-layers", "decode", 16, 4096, 5.38),
+        ("deepseek-v3.2-4-layers", "decode", 16, 131072, 6.09),
+        ("deepseek-v3.2-4-layers-fp8", "decode", 16, 4096, 3.45),
+    ],
+)
+def test_estimates_are_within_a_tenth_of_what_an_h100_measured(shape, phase, batch, tokens, measured_ms):
+    spec, settings = read_spec(SHAPES / shape), WorkerSettings(model="")
+    costs = Costs(spec, Layout(CARDS["h100"], 1, 1, 8, 50e9), rank_memory(SHAPES / shape, spec, settings))
+    if phase == "decode":
+        seconds = costs.decode(batch, tokens).seconds
+    else:
+        chunk = prompt_chunk(settings, "cuda")
+        seconds = costs.prefill(chunk, tokens).seconds * tokens / chunk
+    assert 1000 * seconds == pytest.approx(measured_ms, rel=0.1)
 
 
 def test_tensor_parallel_traffic_is_two_ring_sums_a_layer():
