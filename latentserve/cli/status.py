@@ -3,6 +3,7 @@
 import argparse
 import json
 import time
+from collections.abc import Iterator
 from typing import Any
 
 from rich import box, filesize
@@ -44,13 +45,23 @@ def run(args: argparse.Namespace) -> int:
     console = Console()
     if not console.is_terminal:
         console.width = 160
-    with Live(render(status, args.request), console=console, auto_refresh=False) as live:
+
+    def frames() -> Iterator[RenderableType]:
+        yield render(status, args.request)
         while args.watch:
             time.sleep(REFRESH_SECONDS)
             try:
-                live.update(render(ask(), args.request), refresh=True)
+                yield render(ask(), args.request)
             except LatentServeError as error:  # a gateway that restarts should not end the watch
-                live.update(Text(str(error), "red"), refresh=True)
+                yield Text(str(error), "red")
+
+    if args.watch and console.is_terminal and not console.is_dumb_terminal:
+        with Live(console=console, auto_refresh=False) as live:
+            for frame in frames():
+                live.update(frame, refresh=True)
+    else:  # where it cannot redraw, Live shows nothing until it ends
+        for frame in frames():
+            console.print(frame)
     return 0
 
 

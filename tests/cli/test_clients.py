@@ -4,9 +4,11 @@ import json
 import os
 import socket
 import subprocess
+from types import SimpleNamespace
 
 import pytest
 
+from latentserve.cli import status
 from latentserve.cli.main import main
 from tests.cli.serving import LATENTSERVE
 from tests.fleet import Fleet
@@ -72,6 +74,23 @@ def test_status_shows_every_worker_as_json_and_as_a_table(run, fleet):
     table = run("status", "--request", "[/x]").out
     assert all(w["id"] in table for w in workers)
     assert "Request [/x]: no worker holds pages" in table
+
+
+@pytest.mark.parametrize("terminal", ["0", "1"])
+def test_watch_shows_each_refresh_as_it_happens(fleet, capsys, monkeypatch, terminal):
+    shown = []
+
+    def sleep(seconds):
+        shown.append(capsys.readouterr().out)
+        if len(shown) == 2:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(status, "time", SimpleNamespace(sleep=sleep))
+    monkeypatch.setenv("TTY_COMPATIBLE", terminal)
+    monkeypatch.setenv("TERM", "xterm")
+    main(["status", "--watch", "--api-key", "key", "--target", fleet.gateways[0].target])
+    assert ["open hand-offs" in text for text in shown] == [True, True]
+    assert ("\x1b[1A" in shown[1]) == (terminal == "1")  # the cursor goes up to redraw
 
 
 def test_bench_measures_fixed_shapes_from_two_processes(run, fleet, tmp_path):
