@@ -80,6 +80,10 @@ def _build(
     if graphs:
         log.info("Compiling kernels and capturing CUDA graphs.")
         runner.capture_graphs()
+        torch.cuda.empty_cache()  # the passes before each capture ran on a stream that is not used again
+    rehearsal = Rehearsal(runner)
+    if device.type == "cuda":
+        rehearsal.compile_prefill()
     return Built(
         runner=runner,
         spec=spec,
@@ -90,7 +94,7 @@ def _build(
             "page_size": str(PAGE_SIZE),
             "max_model_len": str(limits.max_model_len),
         },
-        speeds=Rehearsal(runner).speeds(),
+        speeds=rehearsal.speeds(),
         device=torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu",
         kernels=options.target.path.value,
         graphs=graphs,

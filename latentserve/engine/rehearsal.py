@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
+from latentserve.engine import short_prompts
 from latentserve.engine.batch import Batch, Chunk, Seating
 from latentserve.engine.runner import Runner
 from latentserve.page_hash import PAGE_SIZE, pages_for
@@ -25,22 +26,25 @@ class Rehearsal:
         for plane in runner.pool.planes:
             plane[: self._pages].zero_()
 
+    def compile_prefill(self) -> None:
+        """A kernel's variant follows the step's size or the context's length, in bands an octave wide."""
+        for tokens in _halvings(self._limits.chunk_tokens):
+            self._run(self._prompts(tokens, min(tokens, self._longest)))
+        eager = min(self._limits.chunk_tokens, 2 * short_prompts.SIZES[-1])
+        for end in _halvings(self._longest, least=eager):
+            self._run(self._prompts(eager, end))
+
     def speeds(self) -> Speeds:
-        """A CPU has nothing to compile, so it gets a short prompt."""
+        """A CPU gets a short prompt, so that it starts quickly."""
         on_gpu = self._runner.device.type == "cuda"
         tokens = min(self._longest, self._limits.chunk_tokens if on_gpu else PAGE_SIZE // 2)
-        if on_gpu:
-            for shorter in {max(1, tokens // share) for share in (1, 8, 48, 1024)}:
-                self._run(self._prompt(0, shorter))
-                self._run(self._prompt(tokens - shorter, tokens))
-        prompt = min(self._run(self._prompt(0, tokens)) for _ in range(2))
+        prompt = min(self._run(self._prompts(tokens, tokens)) for _ in range(2))
         step = min(self._run(self._step(1, 1, Sampling(1))) for _ in range(3))
         return Speeds(tokens / prompt, 1 / step)
 
     def prefill_peak(self) -> int:
-        """GPU bytes taken, for a moment, by the last chunk of the longest prompt."""
-        batch = self._prompt(max(0, self._longest - self._limits.chunk_tokens), self._longest)
-        return self._peak(batch)
+        """GPU bytes taken, for a moment, by a full step at the end of the longest prompts."""
+        return self._peak(self._prompts(self._limits.chunk_tokens, self._longest))
 
     def decode_peak(self) -> int:
         """The same for a full batch with the costliest sampling."""
@@ -52,9 +56,13 @@ class Rehearsal:
         self._run(batch)
         return torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
 
-    def _prompt(self, start: int, end: int) -> Batch:
-        chunk = Chunk(0, start, end, held=0, samples=True, scores=False)
-        return Batch(seatings=[self._seating(0, end, Sampling(1))], chunks=[chunk])
+    def _prompts(self, tokens: int, length: int) -> Batch:
+        """The last `tokens` tokens of as many prompts of `length` as that takes, or as there are seats."""
+        sizes = [min(length, left) for left in range(tokens, 0, -length)][: self._limits.seats]
+        return Batch(
+            seatings=[self._seating(seat, length, Sampling(1)) for seat in range(len(sizes))],
+            chunks=[Chunk(seat, length - size, length, 0, True, False) for seat, size in enumerate(sizes)],
+        )
 
     def _step(self, seats: int, tokens: int, sampling: Sampling) -> Batch:
         seatings = [self._seating(seat, tokens, sampling) for seat in range(seats)]
@@ -72,3 +80,7 @@ class Rehearsal:
         )
         readback.collect(lambda: None)
         return time.perf_counter() - started
+
+
+def _halvings(most: int, least: int = 1) -> list[int]:
+    return [most >> shift for shift in range((most // least).bit_length())]

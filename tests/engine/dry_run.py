@@ -1,0 +1,88 @@
+"""A GPU worker's runner on the meta device. Nothing runs, but kernel variants and memory are counted."""
+
+import weakref
+from types import SimpleNamespace
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+from triton.backends.compiler import GPUTarget
+from triton.runtime import driver
+from triton.runtime.jit import JITFunction
+
+from latentserve.engine import readback
+from latentserve.engine.grammar import Grammars
+from latentserve.engine.graphs import Graphs
+from latentserve.engine.runner import Runner
+from latentserve.kernels.hopper import attention
+from latentserve.model_spec import read_spec
+from latentserve.models import load
+from latentserve.models.dummy import DummyWeights
+
+META = torch.device("meta")
+
+
+def dry_runner(monkeypatch, folder, target, limits):
+    """The runner, and a set that gains every kernel variant that it would compile."""
+    variants, from_numpy = set(), torch.from_numpy
+    absent_gpu = SimpleNamespace(
+        get_current_device=lambda: f"dry sm_{target.arch}",
+        get_current_stream=lambda device: None,
+        get_current_target=lambda: GPUTarget("cuda", target.arch, 32),
+    )
+
+    def compile_triton(kernel, key, *_):
+        variants.add((f"{kernel.module}.{kernel.__name__}", key))
+
+    def compile_cuda(*key):
+        variants.add(("hopper.attention", key))
+        return SimpleNamespace(launch=lambda grid, arguments: None)
+
+    def capture(graphs, parts, sizes):
+        graphs._sizes = sizes
+        for size in sizes:
+            for part in parts:
+                part(size)
+                graphs._graphs[part, size] = SimpleNamespace(replay=lambda: None)
+
+    monkeypatch.setattr(driver, "_active", absent_gpu)
+    monkeypatch.setattr(JITFunction, "_do_compile", compile_triton)
+    monkeypatch.setattr(attention, "_kernel", compile_cuda)
+    monkeypatch.setattr(Graphs, "capture", capture)
+    monkeypatch.setattr(torch, "from_numpy", lambda array: from_numpy(array).to(META))
+    monkeypatch.setattr(readback, "download", lambda tensor: torch.zeros_like(tensor, device="cpu"))
+    spec = read_spec(folder)
+    options = load.ModelOptions(
+        META, torch.bfloat16, "fp8", target, limits.max_rows + 1, draft=limits.drafts > 0
+    )
+    model, _ = load.build(DummyWeights(spec), spec, options, META)
+    return Runner(model, spec, options, limits, Grammars(folder, spec)), variants
+
+
+class Memory(TorchDispatchMode):
+    """Stands in for the statistics of torch's CUDA allocator."""
+
+    def __init__(self, monkeypatch):
+        super().__init__()
+        self.now, self.peak, self._known = 0, 0, weakref.WeakSet()
+        monkeypatch.setattr(torch.cuda, "reset_peak_memory_stats", lambda: setattr(self, "peak", self.now))
+        monkeypatch.setattr(torch.cuda, "max_memory_allocated", lambda: self.peak)
+        monkeypatch.setattr(torch.cuda, "memory_allocated", lambda: self.now)
+
+    def __torch_dispatch__(self, call, types, args=(), kwargs=None):
+        self._known.update(_storages((args, kwargs)))
+        result = call(*args, **kwargs or {})
+        for storage in _storages(result):
+            if storage not in self._known:
+                self._known.add(storage)
+                self._add(storage.nbytes())
+                weakref.finalize(storage, self._add, -storage.nbytes())
+        return result
+
+    def _add(self, size):
+        self.now += size
+        self.peak = max(self.peak, self.now)
+
+
+def _storages(tree):
+    return [x.untyped_storage() for x in tree_leaves(tree) if isinstance(x, torch.Tensor) and x.is_meta]
