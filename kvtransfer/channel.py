@@ -72,17 +72,18 @@ class Channel:
         return frames.decode_body(header, self._read(header.length))
 
     def read_into(self, buffer: memoryview) -> None:
-        flags = 0 if self._tls else socket.MSG_WAITALL
-        self._move(buffer, lambda rest: self._socket.recv_into(rest, 0, flags))
-        self._heard = time.monotonic()
+        """A block's bytes. They may take longer than the peer bears silence, so it gets keep-alives."""
+
+        def receive(rest: memoryview) -> int:
+            self._keep_alive()
+            return self._receive(rest)
+
+        self._move(buffer, receive)
 
     def wait(self, seconds: float = KEEP_ALIVE_SECONDS) -> Message | None:
         """The next frame, or None after `seconds` or the bell. Call it often: it keeps the link alive."""
         self._check_stopped()
-        until_due = self._spoke + KEEP_ALIVE_SECONDS - time.monotonic()
-        if until_due <= 0:
-            self.send(Alive())
-            until_due = KEEP_ALIVE_SECONDS
+        until_due = self._keep_alive()
         if self._tls and self._tls.pending():
             return self.read()
         readable = dict(self._poll.poll(1000 * min(seconds, until_due)))
@@ -94,10 +95,23 @@ class Channel:
             raise TransferError(f"the peer was silent for {SILENCE_SECONDS:g} s")
         return None
 
+    def _keep_alive(self) -> float:
+        """Returns the seconds until the next one is due."""
+        until_due = self._spoke + KEEP_ALIVE_SECONDS - time.monotonic()
+        if until_due > 0:
+            return until_due
+        self.send(Alive())
+        return KEEP_ALIVE_SECONDS
+
     def _read(self, size: int) -> bytes:
         data = bytearray(size)
-        self.read_into(memoryview(data))
+        self._move(memoryview(data), self._receive)
         return bytes(data)
+
+    def _receive(self, buffer: memoryview) -> int:
+        count = self._socket.recv_into(buffer, 0, 0 if self._tls else socket.MSG_WAITALL)
+        self._heard = time.monotonic()
+        return count
 
     def _move(self, rest: memoryview, call: Callable[[memoryview], int]) -> None:
         # One deadline for the whole, or keep-alives would slowly fill in for bytes that were lost.

@@ -92,6 +92,29 @@ def test_a_well_formed_block_that_is_repeated_or_out_of_range_fails(monkeypatch,
         assert pair.untouched([0, 2, 3])
 
 
+def test_a_receiver_that_is_reading_a_slow_block_is_not_taken_for_silent(monkeypatch):
+    send = tcp.TcpOutlet.send
+
+    def trickle(outlet, block, size):
+        monkeypatch.setattr(tcp.TcpOutlet, "send", send)
+        outlet._channel.send(block)
+        for start in range(0, size, size // 4):
+            time.sleep(0.6)
+            outlet._channel.send_bytes(outlet._bytes[start : start + size // 4])
+
+    with Pair() as pair:
+        pair.hand_off(1, [0])
+        monkeypatch.setattr(tcp.TcpOutlet, "send", trickle)
+        monkeypatch.setattr(channel, "SILENCE_SECONDS", 1.5)
+        monkeypatch.setattr(channel, "SLOWEST_BYTES_PER_SECOND", 1e4)
+        offer, fetch = pair.start(2, [1, 2], published=False)
+        offer.publish(1, len(PAGE_BYTES), None)
+        with pytest.raises(TimeoutError):  # the first block takes 2.4 s
+            fetch.result.result(3)
+        offer.publish(2, len(PAGE_BYTES), None)
+        assert fetch.result.result(15) and pair.arrived([1, 2])
+
+
 def test_a_slow_prefill_is_not_taken_for_silence():
     with Pair() as pair:
         offer, fetch = pair.start(1, [1], published=False)
