@@ -45,7 +45,7 @@ class Attempt:
         self.worker, self.prefill = plan.worker, plan.prefill
         self.cached_tokens = 0
         self.prompt_logprobs: list[Token] = []
-        self.committed = pb.Committed()
+        self.offered, self.committed = False, pb.Committed()
         self.ended: asyncio.Future[Failure | None] = asyncio.get_running_loop().create_future()
         self._id = secrets.randbits(64)
         self._job, self._sampling = _job(request), request.sampling
@@ -76,6 +76,7 @@ class Attempt:
             case "reserved":
                 self._on_reserved(event.reserved)
             case "offered":
+                self.offered = True
                 self.worker.send(pb.Command(attempt=self._id, fetch=event.offered))
             case "admitted" if self._next == self._first:
                 self.cached_tokens = event.admitted.cached_tokens

@@ -155,6 +155,10 @@ class Generation:
         link = self._backend.fleet.links.get(failure.worker_id)
         if cause is Cause.LOST and link and not link.connected:
             self._cut_off.add(link.id)
+        if cause is Cause.LOST and link in self._senders and not self.attempt.offered:
+            # It has not answered since its transfer failed, so that was the first sign of this same loss.
+            self._senders.remove(link)
+            self._failures[Cause.TRANSFER] -= 1
         if await self._broke_too_many() or self._failures[Cause.MOVED] > MAX_MOVES:
             raise Unavailable(f"Gave up after {self.attempts} attempts. The last ended on {said}")
         self._backend.metrics.moves.labels(cause.value).inc()

@@ -151,6 +151,15 @@ def test_failed_transfers_do_not_use_up_the_attempts(model):
         assert same(stream.result(), expected) and stream.result().route.attempts == 4
 
 
+@pytest.mark.slow
+def test_one_frozen_sender_counts_once_though_it_ends_two_attempts(rig):
+    # Its page channel falls silent a second before its heartbeats are missed, so it is tried again.
+    gateway = rig.add("gateway", max_attempts=2)
+    stream = held_at(rig, "computing", request(), gateway=gateway)
+    rig.prefill[0].pause()
+    assert same(stream.result(), rig.expected(request())) and stream.result().route.attempts > 1
+
+
 def test_a_pool_that_is_exactly_full_does_not_deadlock_and_overload_passes(model):
     with Rig(model, num_pages=8, max_model_len=448, max_queue=6) as rig:
         shapes = [(255, 8), (256, 8), (128, 70), (440, 8), (64, 8), (384, 8)]
