@@ -119,13 +119,20 @@ def _give_up(where: str) -> NoReturn:
     os._exit(1)
 
 
+def _exit_if_failed(thread: EngineThread) -> None:
+    """At once: cleaning up waits for the device and for Redis, while gateways still hear "ready"."""
+    if error := thread.ended.exception():
+        log.error("The engine failed, and the worker exits. Start it again.", exc_info=error)
+        os._exit(1)
+
+
 async def _serve(server: WorkerServer, attempts: Attempts, thread: EngineThread, stop: asyncio.Event) -> None:
     await server.set_state(Report.STATE_READY)
     stuck_for = 0.0
     while not stop.is_set() and not thread.stopping.is_set():
         await asyncio.wait([thread.ended], timeout=WATCH_SECONDS)
         if thread.ended.done():
-            return thread.ended.result()
+            return _exit_if_failed(thread)
         stuck = _stuck_in(attempts, thread)
         if bool(stuck) != bool(stuck_for):
             await server.set_state(Report.STATE_STUCK if stuck else Report.STATE_READY)

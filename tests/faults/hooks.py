@@ -29,13 +29,14 @@ class Controls(ctypes.Structure):
         ("compiling", ctypes.c_bool),  # it stops in a function named as a compiler's are
         ("loading", ctypes.c_bool),  # the model's load waits while this is set
         ("copies_hang", ctypes.c_bool),  # a copy of pages does not end while this is set
+        ("fails", ctypes.c_bool),  # the next step raises, as on a device's error
         ("layer_seconds", ctypes.c_double),  # added to each layer of a prefill
         ("step_seconds", ctypes.c_double),
     )
 
     def free(self):
         self.steps, self.compiling, self.loading, self.copies_hang = FREELY, False, False, False
-        self.layer_seconds = self.step_seconds = 0
+        self.layer_seconds = self.step_seconds = self.fails = 0
 
 
 def wrap(owner, name):
@@ -91,9 +92,11 @@ def _control_steps(controls):
             time.sleep(controls.layer_seconds)
             written(*arguments)
 
-        if any(seating.sampling.seed == POISON_SEED for seating in batch.seatings):
-            os._exit(1)
-        if batch.decodes or batch.chunks:
+        if controls.fails:
+            raise RuntimeError("the device failed")
+        if batch.decodes or batch.chunks:  # a reservation is seated too, but computes nothing
+            if any(seating.sampling.seed == POISON_SEED for seating in batch.seatings):
+                os._exit(1)
             compile_kernel() if controls.compiling else wait()
             if controls.steps > 0:
                 controls.steps -= 1

@@ -97,6 +97,20 @@ def test_a_worker_that_stays_stuck_exits_and_a_drain_does_not_hide_it(rig, drain
     assert victim.wait(30) == 1 and "The worker is stuck in" in victim.log
 
 
+def test_a_worker_whose_engine_fails_dies_at_once_though_a_copy_of_pages_hangs(model):
+    with Rig(model) as rig:
+        expected, victim = rig.expected(request()), rig.decode[0]
+        victim.controls.copies_hang = True
+        streams = [rig.stream(request(), timeout=30)]
+        streams[0].wait_for(1)
+        wait_until(lambda: rig.holdings(streams[0].fields).get("decode") == "fetching")
+        victim.controls.fails = True
+        streams.append(rig.stream(request(), timeout=30))
+        assert victim.wait(2 + SLACK) == 1 and "the device failed" in victim.log
+        assert all(same(stream.result(), expected) for stream in streams)
+        assert rig.lasting_leaks() == []
+
+
 def test_a_moved_request_keeps_its_seed_its_penalties_and_a_half_matched_stop_string(rig):
     fields = request(max_tokens=40, presence_penalty=1.5, logprobs=True)
     text = rig.expected(fields).text
