@@ -11,7 +11,7 @@ class Seating:
     """A sequence takes a seat, where the device keeps its tokens, pages and parameters."""
 
     seat: int
-    tokens: list[int]
+    tokens: list[int]  # from `sent` on
     prompt_length: int
     pages: list[int]
     sampling: Sampling

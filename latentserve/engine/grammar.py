@@ -27,6 +27,10 @@ class Grammars:
         return vocabulary.guidance(self._spec.vocab_size, self._spec.eos_token_ids) if vocabulary else None
 
     def fill(self, seating: Seating) -> None:
+        if seating.sent:
+            if seating.seat in self._matchers:
+                self._matchers[seating.seat].consume_tokens(seating.tokens)
+            return
         self._matchers.pop(seating.seat, None)
         if seating.sampling.grammar and self._tokenizer:
             matcher = LLMatcher(self._tokenizer, seating.sampling.grammar, log_level=0)

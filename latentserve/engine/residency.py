@@ -96,8 +96,8 @@ class Residency:
         self._seat(sequence, Phase.DECODING)
 
     def _seat(self, sequence: Sequence, phase: Phase) -> None:
-        request, tokens = sequence.request, [*sequence.tokens]
-        sent = len(tokens) - 1 if sequence.phase is Phase.RESERVED else 0
+        sent = len(sequence.tokens) - 1 if sequence.phase is Phase.RESERVED else 0
+        request, tokens = sequence.request, sequence.tokens[sent:]
         sequence.phase = phase
         self.batch.seatings.append(
             Seating(sequence.seat, tokens, len(request.prompt), [*sequence.pages], request.sampling, sent)

@@ -40,9 +40,9 @@ class Seats:
         seat, sampling = seating.seat, seating.sampling
         self.seated[seat] = seating
         # Any token serves as a first draft, and the seat's last occupant's must not be it.
-        tokens = upload(seating.tokens[seating.sent :] + [0] * self._drafts, self.device)
+        tokens = upload(seating.tokens + [0] * self._drafts, self.device)
         self.tokens[seat, seating.sent : seating.sent + len(tokens)] = tokens
-        self.next_position[seat].fill_(len(seating.tokens) - 1)
+        self.next_position[seat].fill_(seating.sent + len(seating.tokens) - 1)
         if seating.sent:
             return
         self.page_table[seat, : len(seating.pages)] = upload(seating.pages, self.device)

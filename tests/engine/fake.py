@@ -32,7 +32,8 @@ class FakeDevice:
             self.pages[page] = list(self.host[host_page])
         for seating in batch.seatings:
             if seating.sent:
-                self.tokens[seating.seat][seating.sent :] = seating.tokens[seating.sent :]
+                assert (len(self.tokens[seating.seat]), len(seating.tokens)) == (seating.sent, 1)
+                self.tokens[seating.seat] += seating.tokens
             else:
                 self.tokens[seating.seat] = list(seating.tokens)
                 self.tables[seating.seat] = list(seating.pages)

@@ -10,8 +10,9 @@ from latentserve.engine.residency import MAX_OVERTAKES
 from latentserve.engine.scheduler import Scheduler
 from latentserve.engine.sequence import Mode, Sequence
 from latentserve.errors import Overloaded
+from latentserve.page_hash import PAGE_SIZE
 from latentserve.request import Request, Sampling, Token
-from tests.engine.fake import FakeDevice, expected_output
+from tests.engine.fake import FakeDevice, expected_output, row_after
 
 
 class Worker:
@@ -48,6 +49,16 @@ class Worker:
     def said(self, kind):
         return [notice for notice in self.heard if isinstance(notice, kind)]
 
+    def commit(self, reserved, wanted):
+        """Do what a prefill worker and a transfer would."""
+        row = 0
+        for position, token in enumerate(wanted.prompt):
+            row = row_after(row, token)
+            if position >= reserved.held * PAGE_SIZE:
+                self.device.pages[reserved.pages[position // PAGE_SIZE]][position % PAGE_SIZE] = row
+        self.output[reserved.attempt] = expected_output(wanted)[:1]
+        self.scheduler.start(reserved.attempt, self.output[reserved.attempt][0])
+
 
 def request(length, max_tokens=5, start=0, root=b"", **sampling):
     return Request("r", tuple(range(start, start + length)), Sampling(max_tokens, **sampling), (), root)
@@ -78,6 +89,35 @@ def test_random_traffic_in_a_small_pool_gives_every_request_its_own_output(seed)
     for attempt, wanted in requests.items():
         output = worker.output[attempt]
         assert output == expected_output(wanted)[: len(output) if attempt in cancelled else None]
+    assert worker.pages.in_use == worker.scheduler.residency.swap.in_use == 0
+
+
+@pytest.mark.parametrize("seed", range(16))
+def test_hand_offs_that_land_or_are_cancelled_at_any_step_disturb_no_other(seed):
+    rng = random.Random(seed)
+    worker = Worker(pages=rng.choice([6, 9]), drafts=seed % 3, swap_pages=rng.choice([0, 50]))
+    requests, reserved, cancelled = [], {}, set()
+    while worker.step() or reserved or len(requests) < 24:
+        if worker.running and worker.running.batch.swap_out:
+            continue  # the loop holds its notices back until those pages are copied
+        reserved |= {n.attempt: n for n in worker.said(notices.Admitted) if not n.computes}
+        ending = [n.attempt for n in worker.said(notices.Parked)]
+        worker.heard.clear()
+        for attempt in [attempt for attempt in reserved if attempt not in ending and rng.random() < 0.3]:
+            worker.commit(reserved.pop(attempt), requests[attempt])
+        if len(requests) < 24 and rng.random() < 0.2:
+            length = rng.choice([1, 63, 64, 128, rng.randrange(1, 200)])
+            requests.append(request(length, rng.randrange(2, 140), rng.randrange(3)))
+            worker.add(len(requests) - 1, requests[-1], rng.choice([Mode.IMPORT, Mode.IMPORT, Mode.WHOLE]))
+            ending += [rng.randrange(len(requests))] * (rng.random() < 0.3)
+        for attempt in ending:
+            cancelled.add(attempt)
+            reserved.pop(attempt, None)
+            worker.scheduler.end(attempt)
+    for attempt, wanted in enumerate(requests):
+        output = worker.output[attempt]
+        assert output == expected_output(wanted)[: len(output) if attempt in cancelled else None]
+    assert len(cancelled) < 16
     assert worker.pages.in_use == worker.scheduler.residency.swap.in_use == 0
 
 
