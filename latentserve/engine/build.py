@@ -8,7 +8,7 @@ from functools import partial
 import torch
 
 from latentserve.engine import sizing
-from latentserve.engine.distributed import Placement, least
+from latentserve.engine.distributed import Placement, least, require_equal
 from latentserve.engine.grammar import Grammars
 from latentserve.engine.kernel_check import with_checked_kernels
 from latentserve.engine.limits import Limits
@@ -65,6 +65,7 @@ def _build(
     limits = _limits(settings, spec, device)
     options = replace(_options(settings, spec, placement, limits), progress=progress)
     loaded = load_model(folder, spec, options)
+    require_equal({"the weights' identity": loaded.weights_id[:16]})
     make_runner = partial(Runner, loaded.model, spec, options, grammars=Grammars(folder, spec))
     size = page_bytes(loaded.model.planes)
     if settings.num_pages or device.type != "cuda":

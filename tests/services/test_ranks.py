@@ -126,6 +126,16 @@ def test_ranks_that_were_given_different_flags_all_say_so(folders):
             )
 
 
+def test_ranks_that_were_given_different_weights_refuse_to_serve(folders, tmp_path):
+    tuned = make_tiny("v3", tmp_path, mtp=True, seed=1)
+    setup = functools.partial(differ_on_rank_1, "LATENTSERVE_MODEL", str(tuned))
+    with Fleet(folders("dense"), prefill=0, decode=0, gateways=0) as fleet:
+        deployment = fleet.start("decode", setup=setup, **SHAPES["tp2"])
+        wait_until(lambda: not deployment.alive() or "is serving" in deployment.log)
+        assert "Ranks 0 and 1 differ in the weights' identity" in deployment.log
+        assert deployment.wait() != 0
+
+
 @pytest.mark.parametrize("shape", ["tp2", "dp2"])
 def test_a_dead_rank_ends_its_deployment_and_its_requests_move(folders, shape):
     folder, settings = folders("dense"), EXACT
