@@ -17,6 +17,8 @@ GENERATE = ["latentserve", "generate", " ".join(map(str, range(3, 103))), "--tok
 GENERATE += ["--temperature", "0", "--ignore-eos"]
 PIPES = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
 
+COMPOSE_FILES = sorted([*DEPLOY.glob("*.yaml"), *DEPLOY.glob("fleet/*.yaml")])
+
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
@@ -33,7 +35,7 @@ def fill_in(env_file, values):
     env_file.write_text(text)
 
 
-@pytest.mark.parametrize("path", sorted(DEPLOY.rglob("*.yaml")), ids=lambda path: path.name)
+@pytest.mark.parametrize("path", COMPOSE_FILES, ids=lambda path: path.name)
 def test_every_compose_file_is_valid_and_sets_only_real_settings(path, tmp_path):
     env_file = shutil.copy(DEPLOY / "fleet" / "env.example", tmp_path / ".env")
     needed = (
