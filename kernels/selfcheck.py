@@ -4,16 +4,18 @@ import logging
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import product
+from typing import Literal
 
 import torch
 from torch import Tensor
 
 from latentserve.errors import ConfigError
-from latentserve.kernels import attention, experts, indexer, prefill, rows
+from latentserve.kernels import attention, experts, indexer, linear, prefill, rows
 from latentserve.kernels.layout import KeyLayout, RowLayout
 from latentserve.kernels.target import Path, Target
 from latentserve.kernels.twins.rows import pack
-from latentserve.kernels.weights import Fp8Weight, Weight
+from latentserve.kernels.weights import Fp8Weight, Int4Weight, Weight, pack_int4, select_experts
 from latentserve.page_hash import PAGE_SIZE
 
 log = logging.getLogger(__name__)
@@ -27,6 +29,7 @@ LENGTHS = (700, 0, 70)
 PAGES = 16
 CPU = torch.device("cpu")
 
+Format = Literal["plain", "FP8", "4-bit"]
 Probe = Callable[[Target, torch.device], tuple[Tensor, ...]]
 
 
@@ -42,7 +45,7 @@ class Calls:
     writes: bool = True
     prefill_widths: tuple[int, int] | None = None  # of a key and of a value
     index: tuple[KeyLayout, int] | None = None  # and the indexer's heads
-    experts: tuple[bool, ...] = ()  # for each kind to try, whether it is FP8
+    weights: tuple[Format, ...] = ()  # of dense layers and experts
 
 
 @dataclass(frozen=True)
@@ -89,12 +92,9 @@ def _compare(target: Target, device: torch.device, calls: Calls) -> tuple[tuple[
         except Exception as error:  # an import, a compiler or a launch may raise anything
             lines = str(error).strip().splitlines() or [""]
             raise _Failure(f"{name} raised {type(error).__name__}: {lines[-1]}") from error
-        distance = (
-            torch.stack(list(map(_distance, results, probe(replace(target, path=Path.TORCH), CPU))))
-            .max()
-            .item()
-        )
-        if not distance <= (EXPERTS_TOLERANCE if name == "FP8 experts" else TOLERANCE):
+        wanted = probe(replace(target, path=Path.TORCH), CPU)
+        distance = torch.stack(list(map(_distance, results, wanted))).max().item()
+        if not distance <= (EXPERTS_TOLERANCE if name.startswith("FP8 experts") else TOLERANCE):
             raise _Failure(f"{name} is {distance:.1e} away from its twin")
         errors.append((name, distance))
     return tuple(errors)
@@ -111,14 +111,17 @@ def _probes(calls: Calls) -> Iterator[tuple[str, Probe]]:
     for queries in calls.queries:
         yield f"dense decode of {queries} token{'s' * (queries > 1)}", partial(_dense, calls, queries)
     if calls.sparse:
-        yield "sparse attention", partial(_sparse, calls)
+        yield "sparse attention", partial(_sparse, calls, 2)
+        yield "sparse prefill", partial(_sparse, calls, 32)
     if calls.prefill_widths:
         yield "dense prefill", partial(_prefill, calls, *calls.prefill_widths)
     if calls.index:
         yield "indexer scoring", partial(_score, calls.dtype, *calls.index)
         yield "top-k", _select
-    for fp8 in calls.experts:
-        yield "FP8 experts" if fp8 else "experts", partial(_experts, calls.dtype, fp8)
+    for kind, tokens in product(calls.weights, (8, 300)):  # decode's tiles, and prefill's
+        yield f"{kind} experts, {tokens} tokens", partial(_experts, calls.dtype, kind, tokens)
+        if kind != "plain":
+            yield f"{kind} layer, {tokens} tokens", partial(_layer, calls.dtype, kind, tokens)
 
 
 def _normal(dtype: torch.dtype, device: torch.device, *shape: int) -> Tensor:
@@ -155,10 +158,12 @@ def _dense(calls: Calls, queries: int, target: Target, device: torch.device) -> 
     return attention.dense_decode(target, q, _pool(calls, device), layout, table, lengths, plan, width**-0.5)
 
 
-def _sparse(calls: Calls, target: Target, device: torch.device) -> tuple[Tensor, ...]:
+def _sparse(calls: Calls, tokens: int, target: Target, device: torch.device) -> tuple[Tensor, ...]:
     width = calls.layout.latent + calls.layout.rope
-    q = _normal(calls.dtype, device, 2, calls.heads, width)
-    slots = torch.arange(2 * 320, dtype=torch.int32, device=device).view(2, -1) * 37 % (PAGES * PAGE_SIZE)
+    q = _normal(calls.dtype, device, tokens, calls.heads, width)
+    slots = (
+        torch.arange(tokens * 320, dtype=torch.int32, device=device).view(-1, 320) * 37 % (PAGES * PAGE_SIZE)
+    )
     slots[:, ::9] = -1
     return attention.sparse_attention(target, q, _pool(calls, device), calls.layout, slots, width**-0.5)
 
@@ -186,16 +191,30 @@ def _select(target: Target, device: torch.device) -> tuple[Tensor, ...]:
     return (indexer.select(target, scores, *_sequences(device), 128),)
 
 
-def _experts(dtype: torch.dtype, fp8: bool, target: Target, device: torch.device) -> tuple[Tensor, ...]:
-    """Every token picks both of two experts, which makes the sizes a prefill's."""
-
-    def weight(height: int, depth: int) -> Weight:
-        values = _normal(dtype, CPU, 2, height, depth)
-        if not fp8:
-            return values.to(device) / 16
+def _two_matrices(dtype: torch.dtype, kind: Format, device: torch.device, height: int, depth: int) -> Weight:
+    values = _normal(dtype, CPU, 2, height, depth)
+    if kind == "FP8":
         scales = _normal(torch.float32, device, 2, height // 128, depth // 128).abs() / 16
         return Fp8Weight(values.to(torch.float8_e4m3fn).to(device), scales)
+    if kind == "4-bit":
+        codes = (3 * values + 8).clamp(0, 15).to(device, torch.uint8)
+        scales = _normal(dtype, device, 2, height, depth // 64).abs() / 64
+        return Int4Weight(pack_int4(codes), scales, codes[..., ::64].contiguous(), 64)
+    return values.to(device) / 16
 
-    x, shares = _normal(dtype, device, 200, 256), _normal(torch.float32, device, 200, 2)
-    picks = torch.arange(2, dtype=torch.int32, device=device).repeat(len(x), 1)
-    return (experts.expert_mlp(target, x, weight(256, 256), weight(256, 128), picks, shares),)
+
+def _layer(
+    dtype: torch.dtype, kind: Format, tokens: int, target: Target, device: torch.device
+) -> tuple[Tensor, ...]:
+    weight = select_experts(_two_matrices(dtype, kind, device, 256, 512), 0)
+    return (linear.linear(target, _normal(dtype, device, tokens, 512), weight),)
+
+
+def _experts(
+    dtype: torch.dtype, kind: Format, tokens: int, target: Target, device: torch.device
+) -> tuple[Tensor, ...]:
+    """Every token picks both of two experts."""
+    x, shares = _normal(dtype, device, tokens, 256), _normal(torch.float32, device, tokens, 2)
+    gate_up, down = (_two_matrices(dtype, kind, device, 256, depth) for depth in (256, 128))
+    picks = torch.arange(2, dtype=torch.int32, device=device).repeat(tokens, 1)
+    return (experts.expert_mlp(target, x, gate_up, down, picks, shares),)

@@ -4,7 +4,7 @@ import logging
 from dataclasses import replace
 
 from latentserve.kernels.layout import KeyLayout, RowLayout, storage_dtype
-from latentserve.kernels.selfcheck import Calls, checked_target
+from latentserve.kernels.selfcheck import Calls, Format, checked_target
 from latentserve.model_spec import LatentSpec, ModelSpec
 from latentserve.models.load import ModelOptions
 
@@ -24,7 +24,9 @@ def _calls(spec: ModelSpec, options: ModelOptions, queries: int) -> Calls:
         latent, widths = spec.attention.latent, (spec.attention.nope + rope, spec.attention.value)
     else:
         latent, widths, heads = rope, (rope, rope), min(heads, spec.heads // spec.attention.kv_heads)
-    fp8 = spec.quantisation is not None and spec.quantisation.method == "fp8"
+    weights: tuple[Format, ...] = ("plain",) if spec.experts else ()
+    if spec.quantisation:
+        weights = ("FP8" if spec.quantisation.method == "fp8" else "4-bit",)
     return Calls(
         RowLayout(latent, rope, storage),
         options.dtype,
@@ -33,5 +35,5 @@ def _calls(spec: ModelSpec, options: ModelOptions, queries: int) -> Calls:
         sparse=spec.indexer is not None,
         prefill_widths=widths,
         index=(KeyLayout(spec.indexer.width, storage), spec.indexer.heads) if spec.indexer else None,
-        experts=(fp8,) if spec.experts else (),
+        weights=weights,
     )

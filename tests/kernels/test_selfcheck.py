@@ -2,6 +2,7 @@
 
 import re
 from types import SimpleNamespace
+from typing import get_args
 
 import pytest
 import torch
@@ -10,15 +11,18 @@ from latentserve.cli.main import main
 from latentserve.errors import ConfigError
 from latentserve.kernels import dispatch
 from latentserve.kernels.layout import KeyLayout, RowLayout
-from latentserve.kernels.selfcheck import Calls, checked_target
+from latentserve.kernels.selfcheck import Calls, Format, checked_target
 from latentserve.kernels.target import Path, Target, find_target
 from latentserve.kernels.twins import attention as twin
+from latentserve.kernels.twins import linear as twin_linear
 from latentserve.kernels.twins import prefill as twin_prefill
 
 E4M3, CPU = torch.float8_e4m3fn, torch.device("cpu")
 HOPPER = Target(Path.HOPPER, 90, 78, 232_448)
 INDEX = KeyLayout(16, E4M3), 2
-CALLS = Calls(RowLayout(32, 16, E4M3), torch.bfloat16, 4, (1, 2), True, True, (24, 16), INDEX, (False, True))
+CALLS = Calls(
+    RowLayout(32, 16, E4M3), torch.bfloat16, 4, (1, 2), True, True, (24, 16), INDEX, get_args(Format)
+)
 
 
 def spoiled(change):
@@ -51,7 +55,7 @@ def modules(monkeypatch):
 def test_kernels_that_agree_are_kept_and_the_random_state_too(modules):
     modules["hopper"], state = spoiled(lambda out, lse: (out, lse)), torch.get_rng_state()
     choice = checked_target(HOPPER, CPU, CALLS)
-    assert (choice.target, choice.fell_back, len(choice.errors)) == (HOPPER, False, 9)
+    assert (choice.target, choice.fell_back, len(choice.errors)) == (HOPPER, False, 18)
     assert torch.equal(state, torch.get_rng_state())
 
 
@@ -75,6 +79,13 @@ def test_a_broken_hopper_path_gives_way_with_a_warning(modules, caplog, broken, 
 def test_broken_portable_kernels_stop_the_worker(modules):
     modules["hopper"] = modules["portable.attention"] = spoiled(lambda out, lse: (-out, lse))
     with pytest.raises(ConfigError, match=r"portable GPU kernels failed.*sparse attention.*--device cpu"):
+        checked_target(HOPPER, CPU, CALLS)
+
+
+def test_a_matmul_that_disagrees_is_found(modules):
+    modules["hopper"] = spoiled(lambda out, lse: (out, lse))
+    modules["portable.linear"] = SimpleNamespace(linear=lambda *args: twin_linear.linear(*args).roll(1, 1))
+    with pytest.raises(ConfigError, match="FP8 layer, 8 tokens is"):
         checked_target(HOPPER, CPU, CALLS)
 
 
