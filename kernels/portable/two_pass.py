@@ -46,23 +46,21 @@ def sparse_attention(
 ) -> tuple[Tensor, Tensor]:
     (tokens, heads, _), picks, slots = q.shape, slots.shape[1], slots.contiguous()
     out, lse = q.new_empty(tokens, heads, layout.latent), q.new_empty(tokens, heads, dtype=torch.float32)
-    runs, pool, row = (
-        triton.cdiv(picks, RUN.value),
-        rows.numel() // layout.row_bytes,
-        describe(target, layout),
-    )
+    runs, pool = triton.cdiv(picks, RUN.value), rows.numel() // layout.row_bytes
+    row = describe(target, layout)
     at_once = min(tokens, max(1, BUFFER_BYTES // (heads * runs * RUN.value * q.itemsize)))
     weights = q.new_empty(at_once, runs, heads, RUN.value)
     tops, totals = lse.new_empty(at_once, runs, heads), lse.new_empty(at_once, runs, heads)
     block = 64 if heads <= 64 else 128
+    pins = target.arch != 100  # whose pipeliner refuses a side effect
     for first in range(0, tokens, at_once):
         shared = typed(rows, layout), slots, weights, tops, totals, first, heads, picks, pool
         count = min(at_once, tokens - first)
         _weigh[(count * runs * triton.cdiv(heads, block),)](
-            *shared, q, *q.stride()[:2], scale * LOG2_E.value, row, block
+            *shared, q, *q.stride()[:2], scale * LOG2_E.value, row, block, pins
         )
         _mix[(count * (layout.latent // SCALE_TILE.value), triton.cdiv(heads, block))](
-            *shared, out, lse, peaks, empty, row, block
+            *shared, out, lse, peaks, empty, row, block, pins
         )
     return out, lse
 
@@ -78,7 +76,7 @@ def _slots(
 @triton.jit
 def _channels(
     rows: tl.tensor, slot: tl.tensor, present: tl.tensor, start: tl.tensor, dtype: tl.constexpr,
-    WIDTH: tl.constexpr, ROW: tl.constexpr,
+    WIDTH: tl.constexpr, ROW: tl.constexpr, PIN: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """WIDTH latent values from `start` on, which share a scale."""
     STORED: tl.constexpr = tl.uint8 if ROW.scales else rows.dtype.element_ty
@@ -87,7 +85,9 @@ def _channels(
         scale = tl.load(
             locate(rows, slot, ROW.scale_offset, tl.float32, ROW) + start // SCALE_TILE, present, 0
         )
-        values = pin((fp8.decode(values, ROW.e5m2, ROW.native).to(tl.float32) * scale[:, None]).to(dtype))
+        values = (fp8.decode(values, ROW.e5m2, ROW.native).to(tl.float32) * scale[:, None]).to(dtype)
+        if PIN:
+            values = pin(values)
     return values.to(dtype)
 
 
@@ -96,7 +96,7 @@ def _weigh(
     rows: tl.tensor, slots: tl.tensor, weights: tl.tensor, tops: tl.tensor, totals: tl.tensor,
     first: tl.tensor, heads: tl.tensor, picks: tl.tensor, pool: tl.tensor,
     q: tl.tensor, token_stride: tl.tensor, head_stride: tl.tensor, scale: tl.tensor,
-    ROW: tl.constexpr, HEADS: tl.constexpr,
+    ROW: tl.constexpr, HEADS: tl.constexpr, PIN: tl.constexpr,
 ) -> None:  # fmt: skip
     """A run's weights are 2^(score - ceil(top score) + WEIGHT_BITS), with scores in base 2."""
     dtype: tl.constexpr = q.dtype.element_ty
@@ -108,7 +108,7 @@ def _weigh(
     rope = load_rope(rows, slot, present, ROW).to(dtype)
     scores = tl.dot(load_tile(q + ROW.latent, real, ROW.rope, ROW.rope_tile), rope.T)
     for start in range(0, ROW.latent, STEP):
-        keys = _channels(rows, slot, present, start, dtype, STEP, ROW)
+        keys = _channels(rows, slot, present, start, dtype, STEP, ROW, PIN)
         scores = tl.dot(load_tile(q + start, real, STEP, STEP), keys.T, scores)
     scores = tl.where(present[None, :], scores * scale, -float("inf"))
     top, at = tl.maximum(tl.max(scores, 1), LOWEST), run * heads + head
@@ -123,7 +123,7 @@ def _mix(
     rows: tl.tensor, slots: tl.tensor, weights: tl.tensor, tops: tl.tensor, totals: tl.tensor,
     first: tl.tensor, heads: tl.tensor, picks: tl.tensor, pool: tl.tensor,
     out: tl.tensor, lse: tl.tensor, peaks: tl.tensor, empty: tl.tensor,
-    ROW: tl.constexpr, HEADS: tl.constexpr,
+    ROW: tl.constexpr, HEADS: tl.constexpr, PIN: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program has one scale's channels. Runs differ by powers of two, so joining them rounds nothing."""
     PARTS: tl.constexpr = ROW.latent // SCALE_TILE
@@ -148,7 +148,7 @@ def _mix(
             load_tile(weights + at * RUN + tl.multiple_of(pick - pick // RUN * RUN, STEP), real, STEP, STEP)
             * factor[:, None]
         )
-        mixed = tl.dot(shares, _channels(rows, slot, present, start, dtype, SCALE_TILE, ROW), mixed)
+        mixed = tl.dot(shares, _channels(rows, slot, present, start, dtype, SCALE_TILE, ROW, PIN), mixed)
     column, seen = token * heads + head, total != 0
     store_tile(
         out + column * ROW.latent + start, real, mixed * tl.where(seen, 1 / total, 0)[:, None], SCALE_TILE
