@@ -140,6 +140,11 @@ def stop(environment: Environment, **_: Any) -> None:
     print(f"All streams together: {test.tokens / (time.monotonic() - test.began):,.1f} tokens/s")
     if test.ended < test.taken:
         print(f"{test.taken - test.ended} requests had not ended when the run did, and are not counted.")
-    if not environment.stats.total.num_requests:  # locust would take a gateway that hangs for a success
+
+
+@events.quitting.add_listener
+def judge(environment: Environment, **_: Any) -> None:
+    """Locust would take a gateway that hangs for a success."""
+    if not environment.stats.total.num_requests and environment.process_exit_code is None:
         print("No stream ended. Run for longer or with fewer users, and check `latentserve status`.")
         environment.process_exit_code = 1
