@@ -54,7 +54,10 @@ KINDS = {
     "v32": ("deepseek_v32", LATENT | EXPERTS | GROUPS | INDEXER | yarn(1.0)),
     "llama": ("llama", dict(num_key_value_heads=2, tie_word_embeddings=True, rope_parameters=LLAMA3)),
     "glm5": ("glm_moe_dsa", LATENT | EXPERTS | INDEXER | dict(indexer_types=["full", "shared", "full"])),
-    "glm4": ("glm4_moe_lite", LATENT | EXPERTS | dict(num_attention_heads=5, num_key_value_heads=5)),
+    "glm4": (
+        "glm4_moe_lite",
+        LATENT | EXPERTS | dict(num_attention_heads=5, num_key_value_heads=5, v_head_dim=64),
+    ),
     "youtu": ("youtu", LATENT),
     "kimi": ("deepseek_v3", LATENT | EXPERTS | yarn(1.0) | dict(n_group=1, topk_group=1)),
 }

@@ -6,6 +6,7 @@ import os
 import time
 
 from latentserve.engine import pool
+from latentserve.engine.rehearsal import Rehearsal, Speeds
 from latentserve.engine.runner import Runner
 from latentserve.engine.scheduler import Scheduler
 from latentserve.kvtransfer import copier
@@ -58,6 +59,9 @@ def install(controls, page_log, clock_skew=0, impatient=False):
     _log_page_digests(page_log)
     for clock in ("time", "monotonic") if clock_skew else ():
         wrap(time, clock)(lambda real: real() + clock_skew)
+
+    # A busy moment at start-up would otherwise keep requests away from a worker.
+    Rehearsal.speeds = lambda rehearsal: Speeds(1000, 100)
 
     @wrap(pool, "allocate")
     def allocate_poisoned(allocate, *arguments):
