@@ -82,7 +82,6 @@ INLINE void load_tiles(const Arguments& a) {
       if constexpr (QUANTISED) codes.load(row_of(a, entry));
       prefetch_rows(a, following);
       int third = entry_of(a, piece, at + 128);
-      notes.weighed.wait(count / 2 - 1);  // `mixed` implies it, but racecheck cannot follow that
       notes.mixed.wait(count / 2 - 1);
       if constexpr (QUANTISED) {
         copy_rows<1>(tile + ROPE_BLOCK, row_of(a, entry) + ROPE_OFFSET);

@@ -150,7 +150,6 @@ INLINE void weigh_tiles(const Arguments& a) {
       Block* tile = shared.tile[count % 2];
       Notes& notes = shared.notes[count % 2];
       float scores[32];
-      notes.mixed.wait(count / 2 - 1);  // `loaded` implies it, but racecheck cannot follow that
       notes.loaded.wait(count / 2);
       if constexpr (!QUANTISED) fence_for_tensor_cores();  // the loader does not wait for its copies
       softmax.score(scores, tile, notes);
