@@ -89,7 +89,8 @@ def test_watch_shows_each_refresh_as_it_happens(fleet, capsys, monkeypatch, term
     monkeypatch.setenv("TTY_COMPATIBLE", terminal)
     monkeypatch.setenv("TERM", "xterm")
     main(["status", "--watch", "--api-key", "key", "--target", fleet.gateways[0].target])
-    assert ["open hand-offs" in text for text in shown] == [True, True]
+    workers = [worker["id"] for worker in fleet.wait_idle()["workers"]]
+    assert [sum(worker in text for worker in workers) for text in shown] == [2, 2]
     assert ("\x1b[1A" in shown[1]) == (terminal == "1")  # the cursor goes up to redraw
 
 
