@@ -105,6 +105,11 @@ def rendezvous(rank: int, size: int, timeout: timedelta) -> None:
     dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=timeout)
 
 
+def common_store() -> dist.Store:
+    """Keys that every rank can reach outside a collective."""
+    return dist.distributed_c10d._get_default_store() if dist.is_initialized() else dist.HashStore()
+
+
 def require_equal(values: Mapping[str, object]) -> None:
     """Waits for every rank. If they differ in one of the named values, they all refuse to go on."""
     if not dist.is_initialized():

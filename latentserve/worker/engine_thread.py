@@ -3,7 +3,6 @@
 import asyncio
 import sys
 import threading
-import time
 import traceback
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -11,17 +10,19 @@ from contextlib import suppress
 from typing import TypeVar
 
 from latentserve.engine.build import Built, build
-from latentserve.engine.distributed import place
+from latentserve.engine.distributed import common_store, place
 from latentserve.engine.lockstep import Lockstep
 from latentserve.engine.loop import Engine, Launcher
 from latentserve.engine.notices import Notice
 from latentserve.kvtransfer.transport import STAGING_BYTES
 from latentserve.settings import WorkerSettings
+from latentserve.worker.compiles import CompileWatch
 
 STUCK_SECONDS = 8.0
 """Without finishing one layer, or one copy of pages."""
 
 COMPILE_SECONDS = 300.0
+HELD_UP_SECONDS = 0.5
 
 T = TypeVar("T")
 
@@ -41,6 +42,7 @@ class EngineThread:
     """`built` resolves when the engine can take requests, and `ended` when the thread is over."""
 
     engine: Engine
+    _compiles: CompileWatch
 
     def __init__(self, settings: WorkerSettings, notify: Callable[[list[Notice]], None]) -> None:
         self._settings = settings
@@ -50,28 +52,30 @@ class EngineThread:
         self.built, self.ended = asyncio.wrap_future(self._built), asyncio.wrap_future(self._ended)
         self.stopping = threading.Event()  # this or another rank has been told to stop
         self.stepping = False  # loading is over
-        self._compiled_at = time.monotonic()
         # A daemon, so that a hung device cannot keep the process alive.
         self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
         self._thread.start()
 
     def stuck(self) -> bool:
         stalled = self.engine.stalled_seconds()
-        if 1 < stalled < COMPILE_SECONDS and self._compiling():
-            self._compiled_at = time.monotonic()
-        # The step that needed the compile still has to run after it.
-        return min(stalled, time.monotonic() - self._compiled_at) > STUCK_SECONDS
+        # The step that needed a compile still has to run after it.
+        return min(stalled, self._compiles.seconds_since()) > STUCK_SECONDS or stalled > COMPILE_SECONDS
 
     def whereabouts(self) -> str:
-        return " > ".join(f"{frame.name}:{frame.lineno}" for frame in self._stack()[-6:])
+        return " > ".join(f"{name}:{line}" for name, line in reversed(self._calls()[:6]))
 
-    def _stack(self) -> traceback.StackSummary:
-        frame = sys._current_frames().get(self._thread.ident or 0)
-        return traceback.extract_stack(frame) if frame else traceback.StackSummary()
+    def _calls(self) -> list[tuple[str, int]]:
+        """The thread's functions and lines, innermost first."""
+        top = sys._current_frames().get(self._thread.ident or 0)
+        return [(frame.f_code.co_name, line) for frame, line in traceback.walk_stack(top)] if top else []
 
     def _compiling(self) -> bool:
         """A shape that the rehearsal did not cover can need a new kernel."""
-        return any("compile" in frame.name for frame in self._stack())
+        return any("compile" in name for name, _ in self._calls())
+
+    def _held_up(self) -> bool:
+        """Only a rank that schedules has an engine."""
+        return hasattr(self, "engine") and self.engine.stalled_seconds() > HELD_UP_SECONDS
 
     def _run(self) -> None:
         try:
@@ -89,6 +93,7 @@ class EngineThread:
         launcher: Launcher = built.runner
         if placement.batch_group:
             launcher = Lockstep(built.runner, placement.ranks, placement.batch_group, self.stopping)
+        self._compiles = CompileWatch(common_store(), self._compiling, self._held_up)
         self.stepping = True
         if placement.ranks.tensor_rank:
             launcher.leave()

@@ -33,11 +33,12 @@ class Controls(ctypes.Structure):
         ("fails", ctypes.c_bool),  # the next step raises, as on a device's error
         ("layer_seconds", ctypes.c_double),  # added to each layer of a prefill
         ("step_seconds", ctypes.c_double),
+        ("second_rank_seconds", ctypes.c_double),  # rank 1 stops once, for this long, before a step
     )
 
     def free(self):
         self.steps, self.compiling, self.loading, self.copies_hang = FREELY, False, False, False
-        self.layer_seconds = self.step_seconds = self.fails = 0
+        self.layer_seconds = self.step_seconds = self.second_rank_seconds = self.fails = 0
 
 
 def wrap(owner, name):
@@ -87,8 +88,18 @@ def _control_steps(controls):
             time.sleep(0.01)
         controls.held = False
 
-    def compile_kernel():
-        wait()
+    def compile_kernel(stop):
+        stop()
+
+    def pause_once():
+        time.sleep(controls.second_rank_seconds)
+        controls.second_rank_seconds = 0
+
+    @wrap(Runner, "run")
+    def run(run, *arguments):
+        if controls.second_rank_seconds and os.environ.get("RANK") == "1":
+            compile_kernel(pause_once) if controls.compiling else pause_once()
+        return run(*arguments)
 
     @wrap(Runner, "launch")
     def launch(launch, runner, batch, written):
@@ -101,7 +112,7 @@ def _control_steps(controls):
         if batch.decodes or batch.chunks:  # a reservation is seated too, but computes nothing
             if any(seating.sampling.seed == POISON_SEED for seating in batch.seatings):
                 os._exit(1)
-            compile_kernel() if controls.compiling else wait()
+            compile_kernel(wait) if controls.compiling else wait()
             if controls.steps > 0:
                 controls.steps -= 1
             time.sleep(controls.step_seconds)

@@ -13,7 +13,7 @@ from latentserve.kvtransfer.records import LEASE_SECONDS
 from tests.faults import hooks
 from tests.faults.rig import SLACK, Load, Rig, request, same
 from tests.faults.stages import STAGES, held_at
-from tests.fleet import wait_until
+from tests.fleet import PATIENCE, wait_until
 
 slow = pytest.mark.slow
 VICTIMS = [
@@ -136,6 +136,26 @@ def test_a_long_prefill_a_compile_and_a_long_load_are_not_taken_for_faults(rig):
     compiling.wait_for(6)
     rig.heal()
     assert same(compiling.result(), expected) and compiling.result().route.attempts == 1
+
+
+@slow
+@pytest.mark.parametrize("size", ["tensor_parallel_size", "data_parallel_size"])
+def test_a_rank_waits_for_another_that_compiles_but_not_for_one_that_hangs(model, size):
+    with Rig(model, decode=0) as rig:
+        expected = rig.expected(request())
+        # Free ports and no proxies, since each attention group listens on ports of its own.
+        direct = {"grpc_port": 0, "transfer_port": 0, "advertise": "", "advertise_transfer": ""}
+        ranks = rig.add("decode", impatient=True, **direct, **{size: 2})
+        controls = ranks.controls
+        controls.compiling, controls.second_rank_seconds = True, 6
+        answer = rig.stream(request()).result()
+        assert same(answer, expected) and answer.route.attempts == 1 and answer.route.bytes_transferred
+        assert not controls.second_rank_seconds and "stopped making progress" not in ranks.log
+
+        controls.compiling, controls.second_rank_seconds = False, PATIENCE
+        answer = rig.stream(request()).result()
+        assert same(answer, expected) and answer.route.attempts > 1
+        assert "stopped making progress" in ranks.log
 
 
 @slow
