@@ -80,6 +80,11 @@ class Engine:
         progressed = self._progressed
         return 0.0 if progressed is None else time.monotonic() - progressed
 
+    def progress(self) -> None:
+        """A layer has passed. Once the loop has ended, its rank only follows others, and is not timed."""
+        if self._progressed is not None:
+            self._progressed = time.monotonic()
+
     def run(self) -> None:
         running: _Launched | None = None
         busy = False
@@ -101,7 +106,7 @@ class Engine:
             self._progressed = None
             with suppress(Empty):
                 self._commands.get(timeout=self._launcher.idle_wait)()
-        self._progress()
+        self._progressed = time.monotonic()
         while not self._commands.empty():
             self._commands.get()()
 
@@ -111,7 +116,7 @@ class Engine:
         exports = flight.exported_pages() if flight else []
 
         def written(planes: int, event: Any) -> None:
-            self._progress()
+            self.progress()
             if exports:
                 self._publish([Written(attempt, pages, planes, event) for attempt, pages in exports])
 
@@ -124,7 +129,7 @@ class Engine:
         return _Launched(handle, scheduled=bool(flight)) if handle else None
 
     def _collect(self, launched: _Launched) -> None:
-        outcome = launched.handle.collect(self._progress)
+        outcome = launched.handle.collect(self.progress)
         if launched.scheduled:
             self._scheduler.confirm(outcome)
             self._publish([])
@@ -133,9 +138,6 @@ class Engine:
         self.load = self._measure()
         if notices := self._scheduler.take_notices() + more:
             self._notify(notices)
-
-    def _progress(self) -> None:
-        self._progressed = time.monotonic()
 
     def _measure(self) -> Load:
         residency = self._scheduler.residency

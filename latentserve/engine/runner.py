@@ -39,6 +39,7 @@ class Runner:
         self._short = ShortPrompts(model, spec.hidden_size, options.dtype, self._seats, self.pool)
         self._graphs = Graphs()
         self._previous = Readback()
+        self.progress: Callable[[], None] = lambda: None  # called for each layer that a grammar waits for
 
     @torch.no_grad()
     def capture_graphs(self) -> None:
@@ -115,4 +116,4 @@ class Runner:
     def _feed_grammars(self) -> None:
         """A mask depends on the last step's token. The wait overlaps this step's forward pass."""
         if self._previous.matchers:
-            self._previous.collect(lambda: None)
+            self._previous.collect(self.progress)

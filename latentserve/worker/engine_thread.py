@@ -99,6 +99,7 @@ class EngineThread:
             launcher.leave()
             return
         self.engine = Engine(built.runner.limits, launcher, self._notify)
+        built.runner.progress = self.engine.progress
         self._built.set_result(built)
         self.engine.run()
 

@@ -4,8 +4,9 @@ import ctypes
 import hashlib
 import os
 import time
+from types import SimpleNamespace
 
-from latentserve.engine import pool
+from latentserve.engine import pool, runner
 from latentserve.engine.rehearsal import Rehearsal, Speeds
 from latentserve.engine.runner import Runner
 from latentserve.engine.scheduler import Scheduler
@@ -33,12 +34,15 @@ class Controls(ctypes.Structure):
         ("fails", ctypes.c_bool),  # the next step raises, as on a device's error
         ("layer_seconds", ctypes.c_double),  # added to each layer of a prefill
         ("step_seconds", ctypes.c_double),
+        ("queued_seconds", ctypes.c_double),  # as on a GPU, each layer ends this late and the host goes on
         ("second_rank_seconds", ctypes.c_double),  # rank 1 stops once, for this long, before a step
     )
 
     def free(self):
         self.steps, self.compiling, self.loading, self.copies_hang = FREELY, False, False, False
-        self.layer_seconds = self.step_seconds = self.second_rank_seconds = self.fails = 0
+        self.layer_seconds = self.step_seconds = self.queued_seconds = self.second_rank_seconds = (
+            self.fails
+        ) = 0
 
 
 def wrap(owner, name):
@@ -57,6 +61,7 @@ def install(controls, page_log, clock_skew=0, impatient=False):
     if impatient:
         engine_thread.STUCK_SECONDS = lifecycle.STUCK_SECONDS = lifecycle.GIVE_UP_SECONDS = 2.0
     _control_steps(controls)
+    _queue_layers(controls)
     _log_page_digests(page_log)
     for clock in ("time", "monotonic") if clock_skew else ():
         wrap(time, clock)(lambda real: real() + clock_skew)
@@ -102,7 +107,7 @@ def _control_steps(controls):
         return run(*arguments)
 
     @wrap(Runner, "launch")
-    def launch(launch, runner, batch, written):
+    def launch(launch, self, batch, written):
         def written_slowly(*arguments):
             time.sleep(controls.layer_seconds)
             written(*arguments)
@@ -116,7 +121,22 @@ def _control_steps(controls):
             if controls.steps > 0:
                 controls.steps -= 1
             time.sleep(controls.step_seconds)
-        return launch(runner, batch, written_slowly)
+        return launch(self, batch, written_slowly)
+
+
+def _queue_layers(controls):
+    last = 0.0
+
+    @wrap(runner, "mark")
+    def mark(mark, device):
+        nonlocal last
+        if not controls.queued_seconds:
+            return mark(device)
+        end = last = max(last, time.monotonic()) + controls.queued_seconds
+        return SimpleNamespace(
+            query=lambda: time.monotonic() >= end,
+            synchronize=lambda: time.sleep(max(0, end - time.monotonic())),
+        )
 
 
 def _log_page_digests(path):

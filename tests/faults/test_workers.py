@@ -14,6 +14,7 @@ from tests.faults import hooks
 from tests.faults.rig import SLACK, Load, Rig, request, same
 from tests.faults.stages import STAGES, held_at
 from tests.fleet import PATIENCE, wait_until
+from tests.gateway.fakes import make_folder
 
 slow = pytest.mark.slow
 VICTIMS = [
@@ -136,6 +137,19 @@ def test_a_long_prefill_a_compile_and_a_long_load_are_not_taken_for_faults(rig):
     compiling.wait_for(6)
     rig.heal()
     assert same(compiling.result(), expected) and compiling.result().route.attempts == 1
+
+
+@slow
+def test_a_long_prefill_is_no_hang_while_a_grammar_waits_for_its_token(tmp_path):
+    with Rig(make_folder(tmp_path), prefill=0, decode=0, load_format="dummy") as rig:
+        worker = rig.add("decode", impatient=True)
+        fields = {"prompt": "a", "json_schema": '{"type": "object"}', "max_tokens": 2, "temperature": 0}
+        expected = rig.expected(fields)
+        worker.controls.queued_seconds = 1.5
+        started = time.monotonic()
+        answer = rig.stream(fields).result()
+        assert same(answer, expected) and answer.route.attempts == 1
+        assert time.monotonic() - started > 4 and "stopped making progress" not in worker.log
 
 
 @slow
