@@ -9,15 +9,13 @@ for whole requests, prefill included, and no prompt is cached. What follows `--`
 import argparse
 import asyncio
 import os
-import re
 import statistics
-import subprocess
-import sys
 import time
 
 import torch
 import transformers
 
+from benchmarks.service import serving
 from latentserve.client import AsyncClient
 
 QUIET_CPU = "--device=cpu", "--log-level=warning"
@@ -82,18 +80,9 @@ def main() -> None:
     torch.set_num_threads(args.threads)
     peer = Peer(args.model, args.tokens)
     print(f"{args.threads} thread(s), {len(peer.prompts[0])} + {args.tokens} tokens a request", flush=True)
-    command = [sys.executable, "-m", "latentserve", "serve", args.model, *QUIET_CPU, *args.serve]
     env = os.environ | {"OMP_NUM_THREADS": str(args.threads)}
-    with subprocess.Popen(
-        [*command, "--port=0", "--grpc-port=0"], stdout=subprocess.PIPE, text=True, env=env
-    ) as serve:
-        try:
-            assert serve.stdout
-            if not (ready := re.search(r"gRPC on (\S+),", serve.stdout.readline())):
-                raise SystemExit("The server did not start.")
-            asyncio.run(compare(ready[1], peer, args.repeats))
-        finally:
-            serve.terminate()
+    with serving([args.model, *QUIET_CPU, *args.serve], env) as target:
+        asyncio.run(compare(target, peer, args.repeats))
 
 
 if __name__ == "__main__":

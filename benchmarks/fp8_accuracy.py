@@ -21,7 +21,8 @@ from torch import Tensor
 
 from latentserve.errors import ConfigError, LatentServeError
 from latentserve.kernels.target import find_target
-from latentserve.model_spec import find_model, read_spec
+from latentserve.model_files import find_model
+from latentserve.model_spec import read_spec
 from latentserve.models.interface import Model, Span, Step
 from latentserve.models.load import ModelOptions, choose_dtype, load_model
 from latentserve.page_hash import PAGE_SIZE

@@ -32,7 +32,8 @@ from latentserve.cli.processes import free_port
 from latentserve.client import AsyncClient, CallFailed, Client
 from latentserve.kvtransfer.ledger import Ledger
 from latentserve.kvtransfer.records import WorkerRecord
-from latentserve.model_spec import find_model, read_spec
+from latentserve.model_files import find_model
+from latentserve.model_spec import read_spec
 from latentserve.proto import worker_pb2 as pb
 from latentserve.proto.worker_pb2_grpc import add_WorkerServicer_to_server
 

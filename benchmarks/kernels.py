@@ -6,6 +6,7 @@ Attention over rows goes through `latentserve.kernels.flash_mla`. The exit statu
 
 import argparse
 import sys
+from collections.abc import Collection
 from dataclasses import dataclass
 from fnmatch import fnmatch
 
@@ -93,6 +94,15 @@ def report(name: str, card: Card | None, variants: list[Target], milliseconds: f
     return right
 
 
+def choose_cells(parser: argparse.ArgumentParser, patterns: list[str], cells: Collection[str]) -> list[str]:
+    for pattern in patterns:
+        if not any(fnmatch(name, pattern) for name in cells):
+            parser.error(f"no cell matches {pattern!r}. The cells are {', '.join(cells)}.")
+    if not torch.cuda.is_available():
+        parser.error("this benchmark needs a CUDA device.")
+    return [name for name in cells if any(fnmatch(name, pattern) for pattern in patterns)]
+
+
 def main(argv: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cells", nargs="*", default=["*"], help=f"Names or patterns: {', '.join(CELLS)}.")
@@ -104,11 +114,7 @@ def main(argv: list[str] | None = None) -> int:
     )
     parser.add_argument("--milliseconds", type=float, default=100, help="Time spent on each measurement.")
     args = parser.parse_args(argv)
-    for pattern in args.cells:
-        if not any(fnmatch(name, pattern) for name in CELLS):
-            parser.error(f"no cell matches {pattern!r}. The cells are {', '.join(CELLS)}.")
-    if not torch.cuda.is_available():
-        parser.error("this benchmark needs a CUDA device.")
+    chosen = choose_cells(parser, args.cells, CELLS)
     try:
         variants = [find_target(torch.device("cuda"), kernels) for kernels in args.kernels]
     except ConfigError as error:
@@ -120,7 +126,6 @@ def main(argv: list[str] | None = None) -> int:
     )
     others = "".join(f"{f'engine, {kernels}':>19}" for kernels in args.kernels)
     print(f"{'cell':<19}{'time':>9}{'peer':>10}{'speed-up':>10}{'ceiling':>11}{'error':>10}{others}")
-    chosen = [name for name in CELLS if any(fnmatch(name, pattern) for pattern in args.cells)]
     results = [report(name, card, variants, args.milliseconds) for name in chosen]
     return 0 if all(results) else 1
 

@@ -10,13 +10,12 @@ import argparse
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from fnmatch import fnmatch
 from functools import partial
 
 import torch
 from torch import Tensor
 
-from benchmarks.kernels import CARDS, distance, measure
+from benchmarks.kernels import CARDS, choose_cells, distance, measure
 from benchmarks.kernels_cells import normal
 from latentserve.errors import ConfigError
 from latentserve.kernels.experts import expert_mlp
@@ -156,18 +155,13 @@ def main(argv: list[str] | None = None) -> int:
     parser.add_argument("--milliseconds", type=float, default=100, help="Time spent on each measurement.")
     parser.add_argument("--profile", action="store_true", help="Where there is a peer, time each kernel too.")
     args = parser.parse_args(argv)
-    for pattern in args.cells:
-        if not any(fnmatch(name, pattern) for name in CELLS):
-            parser.error(f"no cell matches {pattern!r}. The cells are {', '.join(CELLS)}.")
-    if not torch.cuda.is_available():
-        parser.error("this benchmark needs a CUDA device.")
+    chosen = choose_cells(parser, args.cells, CELLS)
     try:
         target = find_target(torch.device("cuda"), args.kernels)
     except ConfigError as error:
         parser.error(str(error))
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, kernels {args.kernels}.")
     print(f"{'cell':<19}{'µs':>9}{'GB/s':>7}{'ceiling':>9}{'TFLOP/s':>9}{'of peer':>9}{'error':>10}")
-    chosen = [name for name in CELLS if any(fnmatch(name, pattern) for pattern in args.cells)]
     results = [report(name, target, args.milliseconds, args.profile) for name in chosen]
     return 0 if all(results) else 1
 

@@ -15,7 +15,8 @@ import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -108,6 +109,20 @@ async def measure(target: str, args: argparse.Namespace) -> None:
             print(await probe.decode(*map(int, size.split("x"))), flush=True)
 
 
+@contextmanager
+def serving(words: list[str], env: dict[str, str] | None = None) -> Iterator[str]:
+    """Yields the gRPC address of `latentserve serve`, once it is ready."""
+    command = [sys.executable, "-m", "latentserve", "serve", *words, "--port=0", "--grpc-port=0"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=env) as serve:
+        try:
+            assert serve.stdout
+            if not (ready := re.search(r"gRPC on (\S+),", serve.stdout.readline())):
+                raise SystemExit("The server did not start.")
+            yield ready[1]
+        finally:
+            serve.terminate()
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--decode", nargs="*", default=[], metavar="BATCHxCONTEXT")
@@ -116,17 +131,10 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=100, help="decode steps to time")
     parser.add_argument("serve", nargs="+", help="the model and flags")
     args = parser.parse_args()
-    command = [sys.executable, "-m", "latentserve", "serve", *args.serve, "--port=0", "--grpc-port=0"]
     started = time.perf_counter()
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as serve:
-        try:
-            assert serve.stdout
-            if not (ready := re.search(r"gRPC on (\S+),", serve.stdout.readline())):
-                raise SystemExit("The server did not start.")
-            print(f"start to ready: {time.perf_counter() - started:.1f} s", flush=True)
-            asyncio.run(measure(ready[1], args))
-        finally:
-            serve.terminate()
+    with serving(args.serve) as target:
+        print(f"start to ready: {time.perf_counter() - started:.1f} s", flush=True)
+        asyncio.run(measure(target, args))
 
 
 if __name__ == "__main__":

@@ -107,10 +107,7 @@ class DecodeAttempts(Attempts):
         landed = pending.fetch.result.result()
         attempt.send(
             committed=pb.Committed(
-                bytes=landed.bytes,
-                pages=len(pending.blank or ()),
-                transport=landed.transport,
-                seconds=landed.seconds,
+                bytes=landed.bytes, pages=len(pending.blank or ()), transport=landed.transport
             )
         )
         self.record(attempt, "running")

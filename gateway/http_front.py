@@ -64,5 +64,5 @@ class HttpFront:
     async def _metrics(self, request: web.Request) -> web.Response:
         metrics, roles = self._gateway.metrics, [link.record.role for link in self._gateway.fleet.ready()]
         for role in ("prefill", "decode"):
-            metrics.workers.labels(role).set(roles.count(role) + roles.count("both"))
+            metrics.workers.labels(role).set(roles.count(role))
         return web.Response(body=metrics.render(), headers={"Content-Type": metrics.content_type})

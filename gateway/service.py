@@ -25,7 +25,8 @@ from latentserve.gateway.routing import Router
 from latentserve.gateway.settings import GatewaySettings
 from latentserve.kvtransfer.directory import Directory
 from latentserve.metrics import GatewayMetrics
-from latentserve.model_spec import find_model, read_spec
+from latentserve.model_files import find_model
+from latentserve.model_spec import read_spec
 
 log = logging.getLogger(__name__)
 
@@ -96,8 +97,6 @@ def _background(stack: AsyncExitStack, job: Coroutine[Any, Any, Any]) -> asyncio
 
 
 def _check(settings: GatewaySettings) -> None:
-    if not settings.redis:
-        raise ConfigError("A gateway finds its workers through Redis. Give its URL with --redis.")
     key = settings.api_key
     if not (key.isascii() and key.isprintable()) or key != key.strip():
         raise ConfigError("--api-key must be printable ASCII with no space at either end, as it is a header.")

@@ -27,3 +27,7 @@ class GatewaySettings(ServiceSettings):
     max_concurrent_requests: int = flag(4096, "Most requests open at once. More are refused.", minimum=1)
     worker_wait: float = flag(30.0, "Seconds that a request waits when no worker is ready.", minimum=0)
     max_attempts: int = flag(3, "Worker failures after which a request is given up.", minimum=1)
+
+    @property
+    def model_name(self) -> str:
+        return self.served_model_name or self.model

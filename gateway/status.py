@@ -22,7 +22,7 @@ async def status(gateway: Gateway, request_id: str) -> pb.StatusResponse:
     reports = await asyncio.gather(*(link.describe() for link in links))
     workers = [_worker(fleet, link, report) for link, report in zip(links, reports, strict=True)]
     return pb.StatusResponse(
-        model=gateway.settings.served_model_name or gateway.settings.model,
+        model=gateway.settings.model_name,
         serving=gateway.serving,
         notes=_notes(gateway),
         workers=workers,

@@ -1,7 +1,6 @@
 """One attempt's pages on the receiver: what has landed, and when the pages are the owner's again."""
 
 import threading
-import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass
@@ -18,7 +17,6 @@ from latentserve.kvtransfer.frames import Block
 class Landed:
     bytes: int
     transport: str
-    seconds: float  # from the call of `fetch`, so with any wait for the prefill
 
 
 class Fetch:
@@ -33,7 +31,6 @@ class Fetch:
         self.result.set_running_or_notify_cancel()  # so that only this class can end it
         self.on_cancel: Callable[[], None] = lambda: None
         self._planes, self._pages = planes, pages
-        self._started = time.monotonic()
         self._landed = [0] * planes.count  # leading pages, by plane
         self._lock = threading.Lock()
         self._outcome: Landed | TransferError | None = None
@@ -60,7 +57,7 @@ class Fetch:
     def end_if_whole(self, transport: str) -> None:
         if min(self._landed) == len(self._pages):
             size = len(self._pages) * self._planes.bytes_before[-1]
-            self.end(Landed(size, transport, time.monotonic() - self._started))
+            self.end(Landed(size, transport))
 
     def land(self, copier: Copier, block: Block, staging: Tensor) -> None:
         """Copy a block into the pages and verify it, unless the fetch has ended."""

@@ -38,7 +38,7 @@ def cached_key(worker_id: str) -> str:
 @dataclass(frozen=True)
 class WorkerRecord:
     id: str
-    role: Literal["prefill", "decode", "both"]
+    role: Literal["prefill", "decode"]
     address: str  # HOST:PORT of its gRPC service
     pid: int
     host: str

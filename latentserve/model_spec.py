@@ -7,9 +7,7 @@ from pathlib import Path
 from typing import Literal
 
 from latentserve.errors import ConfigError
-from latentserve.model_files import Fields, find_model, read_json
-
-__all__ = ["ModelSpec", "find_model", "read_spec"]
+from latentserve.model_files import Fields, read_json
 
 MODEL_TYPES = (
     *("deepseek_v2", "deepseek_v3", "deepseek_v32", "kimi_k2", "kimi_k25"),

@@ -183,16 +183,14 @@ class Admitted(_message.Message):
     def __init__(self, cached_tokens: _Optional[int] = ...) -> None: ...
 
 class Committed(_message.Message):
-    __slots__ = ("bytes", "pages", "transport", "seconds")
+    __slots__ = ("bytes", "pages", "transport")
     BYTES_FIELD_NUMBER: _ClassVar[int]
     PAGES_FIELD_NUMBER: _ClassVar[int]
     TRANSPORT_FIELD_NUMBER: _ClassVar[int]
-    SECONDS_FIELD_NUMBER: _ClassVar[int]
     bytes: int
     pages: int
     transport: str
-    seconds: float
-    def __init__(self, bytes: _Optional[int] = ..., pages: _Optional[int] = ..., transport: _Optional[str] = ..., seconds: _Optional[float] = ...) -> None: ...
+    def __init__(self, bytes: _Optional[int] = ..., pages: _Optional[int] = ..., transport: _Optional[str] = ...) -> None: ...
 
 class Failed(_message.Message):
     __slots__ = ("cause", "message")

@@ -11,7 +11,8 @@ from pathlib import Path
 import pytest
 
 from latentserve.errors import ConfigError
-from latentserve.model_spec import find_model, read_spec
+from latentserve.model_files import find_model
+from latentserve.model_spec import read_spec
 
 ROOT = Path(__file__).parents[1]
 LITE, V32 = (

@@ -38,7 +38,7 @@ _COMPLETION = _Endpoint(bodies.completion, CompletionChoice, "cmpl", "text_compl
 class OpenAIRoutes:
     def __init__(self, gateway: Gateway) -> None:
         self._gateway = gateway
-        self._model = gateway.settings.served_model_name or gateway.settings.model
+        self._model = gateway.settings.model_name
         self._spelling = Spelling(gateway.intake.vocabulary)
         self._started = int(time.time())
         self.routes = [

@@ -17,12 +17,10 @@ from latentserve.kernels.layout import RowLayout
 from latentserve.kernels.portable import splits, two_pass
 from latentserve.kernels.portable.access import load_tile, store_tile, tile
 from latentserve.kernels.portable.rows import describe, load_latent, load_rope, typed
+from latentserve.kernels.portable.softmax import LOG2_E, WEIGHT_BITS
 from latentserve.kernels.target import Target
 
 PAGE = tl.constexpr(page_hash.PAGE_SIZE)
-LOG2_E = tl.constexpr(1.4426950408889634)
-WEIGHT_BITS = tl.constexpr(14)
-"""Weights reach 2^14 and not 1, so that float16 keeps the many small ones of a long context."""
 WIDEST = 640
 """Wider rows, like float32 ones, get the smallest tiles and no prefetching."""
 TWO_PROGRAMS = 150_000

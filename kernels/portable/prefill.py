@@ -9,10 +9,9 @@ import triton.language as tl
 from torch import Tensor
 
 from latentserve.kernels.portable.access import load_tile, store_tile, tile
+from latentserve.kernels.portable.softmax import LOG2_E
 from latentserve.kernels.prefill import State
 from latentserve.kernels.target import Target
-
-LOG2_E = tl.constexpr(1.4426950408889634)
 
 
 class Launch(NamedTuple):

@@ -6,9 +6,7 @@
 import triton
 import triton.language as tl
 
-from latentserve.kernels.portable.fp8 import decode
-
-INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+from latentserve.kernels.portable.fp8 import INTERPRETING, decode
 
 
 @triton.jit
@@ -74,7 +72,7 @@ def _biased(words: tl.tensor, NIBBLE: tl.constexpr, dtype: tl.constexpr) -> tl.t
     ONE: tl.constexpr = 0x4300 if dtype == tl.bfloat16 else 0x6400  # its last place is worth 1
     if dtype == tl.float32:
         return ((words >> 4 * NIBBLE) & 15).to(tl.float32)
-    elif INTERPRETED:
+    elif INTERPRETING:
         return ((words >> 4 * NIBBLE) & 15 | ONE).to(dtype, bitcast=True)
     else:  # the same, on two words at once
         code: tl.constexpr = f"shr.b32 $0, $1, {4 * NIBBLE}; lop3.b32 $0, $0, 0xF000F, {ONE * 0x10001}, 0xEA;"

@@ -13,11 +13,9 @@ from latentserve.kernels.layout import RowLayout
 from latentserve.kernels.portable import fp8
 from latentserve.kernels.portable.access import load_tile, store_tile
 from latentserve.kernels.portable.rows import SCALE_TILE, describe, load_rope, locate, pin, typed
+from latentserve.kernels.portable.softmax import LOG2_E, WEIGHT_BITS
 from latentserve.kernels.target import Target
 
-LOG2_E = tl.constexpr(1.4426950408889634)
-WEIGHT_BITS = tl.constexpr(14)
-"""Weights reach 2^14 and not 1, so that float16 keeps the many small ones."""
 LOWEST = tl.constexpr(-1e30)
 """Stands for the top score of no rows. It is finite, since -inf minus -inf is not a number."""
 RUN = tl.constexpr(128)

@@ -13,7 +13,8 @@ from rich.table import Table
 
 from latentserve.cli import flags
 from latentserve.errors import ConfigError
-from latentserve.model_spec import find_model, read_spec
+from latentserve.model_files import find_model
+from latentserve.model_spec import read_spec
 from latentserve.page_hash import PAGE_SIZE, pages_for
 from latentserve.plan import compose
 from latentserve.plan.cards import CARDS, read_gpus

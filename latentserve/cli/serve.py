@@ -29,7 +29,8 @@ from latentserve.cli.processes import (
 from latentserve.cli.supervisor import Supervisor
 from latentserve.errors import ConfigError
 from latentserve.gateway.settings import GatewaySettings
-from latentserve.model_spec import ModelSpec, find_model, read_spec
+from latentserve.model_files import find_model
+from latentserve.model_spec import ModelSpec, read_spec
 from latentserve.security import bind, join_address
 from latentserve.settings import WorkerSettings, draft_count, flag
 
@@ -94,7 +95,7 @@ def prepare(args: argparse.Namespace) -> Fleet:
     workers = _place(replace(worker, **shared), roles, spec)
     if worker.load_format != "dummy":
         find_model(gateway.model, weights=True)
-    gateway = replace(gateway, served_model_name=gateway.served_model_name or gateway.model, **shared)
+    gateway = replace(gateway, served_model_name=gateway.model_name, **shared)
     return Fleet(gateway, _number_metrics_ports(workers), redis)
 
 

@@ -17,7 +17,8 @@ from latentserve.engine.rehearsal import Rehearsal, Speeds
 from latentserve.engine.runner import Runner
 from latentserve.errors import ConfigError
 from latentserve.kernels.target import find_target
-from latentserve.model_spec import ModelSpec, find_model, read_spec
+from latentserve.model_files import find_model
+from latentserve.model_spec import ModelSpec, read_spec
 from latentserve.models.load import ModelOptions, choose_dtype, load_model
 from latentserve.page_hash import PAGE_SIZE, pages_for
 from latentserve.settings import WorkerSettings, draft_count

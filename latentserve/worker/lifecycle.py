@@ -14,7 +14,6 @@ from contextlib import AsyncExitStack
 from typing import Literal, NoReturn
 
 from latentserve.engine.distributed import global_rank
-from latentserve.errors import ConfigError
 from latentserve.kvtransfer.ledger import Ledger
 from latentserve.kvtransfer.records import WorkerRecord
 from latentserve.metrics import WorkerMetrics
@@ -51,8 +50,6 @@ async def run_worker(
         return
     settings = for_group(settings, group)
     require_secret_beyond_loopback(settings)
-    if not settings.redis:
-        raise ConfigError("A worker needs Redis. Pass --redis redis://HOST:6379, or use `latentserve serve`.")
     if role == "prefill":
         bind(settings.host, settings.transfer_port, "--transfer-port").close()  # say so before a long load
     worker_id = f"{role}-{secrets.token_hex(4)}"

@@ -14,7 +14,7 @@ from latentserve.errors import ConfigError, InvalidRequest
 from latentserve.gateway.chat_template import ChatTemplate, describe, find_template
 from latentserve.gateway.detokenizer import Detokenizer, Pieces
 from latentserve.gateway.query import Message, Tool, ToolCall
-from latentserve.model_spec import find_model
+from latentserve.model_files import find_model
 from latentserve.request import Sampling, Token
 from latentserve.vocabulary import load_vocabulary
 from tests.gateway.fakes import EOS, VOCAB
