@@ -28,6 +28,7 @@ from latentserve.cli import flags, processes
 from latentserve.cli.local_redis import LocalRedis
 from latentserve.cli.service import SERVICES
 from latentserve.client import CallFailed, Client
+from tests.redis_server import free_port
 
 DEFAULTS = {"device": "cpu", "dtype": "float32", "num_pages": 128, "cluster_secret": "test-cluster-secret"}
 PATIENCE = 180  # seconds; only a failing test waits this long
@@ -45,8 +46,8 @@ def wait_until(condition, seconds=PATIENCE, what="the condition", pause=0.05):
     return result
 
 
-def is_listening(port, host="127.0.0.1"):
-    with contextlib.suppress(OSError), socket.create_connection((host, port), timeout=1):
+def is_listening(port):
+    with contextlib.suppress(OSError), socket.create_connection(("127.0.0.1", port), timeout=1):
         return True
     return False
 
@@ -75,9 +76,9 @@ def _become_service(role, environment, log_path, setup):
 class Service:
     """A gateway, or a worker's ranks. `setup`, a module-level function or a partial, runs in each first."""
 
-    def __init__(self, role, settings, log_path, setup=None, environment=None):
+    def __init__(self, role, settings, log_path, setup=None):
         self.role, self.settings, self.log_path = role, settings, log_path
-        self._setup, self._environment = setup, environment or {}
+        self._setup = setup
         self.ranks, self.signalled = [], False
         log_path.touch()
 
@@ -89,7 +90,7 @@ class Service:
             commands = processes.worker_commands(self.role, self.settings, threads=1)
         self.ranks, self.signalled = [], False
         for command in commands:
-            arguments = (self.role, command.environment | self._environment, self.log_path, self._setup)
+            arguments = (self.role, command.environment, self.log_path, self._setup)
             self.ranks.append(_WARM.Process(target=_become_service, args=arguments, daemon=True))
             self.ranks[-1].start()
         return self
@@ -169,14 +170,14 @@ class Fleet:
         print(self.logs)  # pytest shows it when the test fails
         self._cleanup.close()
 
-    def start(self, role, *, setup=None, environment=None, **overrides):
+    def start(self, role, *, setup=None, **overrides):
         """Adds a service without waiting for it. Overrides apply to this one only."""
         cls = SERVICES[role][1]
         shared = {name: value for name, value in self.settings.items() if name in flags.names(cls)}
         if role == "gateway":
-            shared |= {"grpc_port": processes.free_port(), "port": processes.free_port()}
+            shared |= {"grpc_port": free_port(), "port": free_port()}
         log_path = self.folder / f"{role}-{len(self.services)}.log"
-        service = Service(role, replace(cls(**shared), **overrides), log_path, setup, environment)
+        service = Service(role, replace(cls(**shared), **overrides), log_path, setup)
         self._cleanup.callback(service.kill)
         {"gateway": self.gateways, "prefill": self.prefill, "decode": self.decode}[role].append(service)
         return service.start()
@@ -207,7 +208,7 @@ class Fleet:
     def worker_status(self, service):
         return next((w for w in self.status()["workers"] if w["pid"] == service.pid), None)
 
-    def wait_ready(self, seconds=PATIENCE):
+    def wait_ready(self):
         """Waits until every live gateway can use every live worker. A death meanwhile is a failure."""
         # A service that the test did not signal, and has ended, failed to start.
         expected = [s for s in self.services if s.alive() or not s.signalled]
@@ -223,7 +224,7 @@ class Fleet:
                 return sum(w["state"] == "ready" and w["pid"] in pids for w in seen) == wanted
 
         for gateway in (service for service in expected if service.role == "gateway"):
-            wait_until(partial(sees_all, gateway), seconds, "the workers to be ready")
+            wait_until(partial(sees_all, gateway), what="the workers to be ready")
 
     def wait_idle(self, seconds=30):
         """Waits until no request runs, no page is in use and no hand-off is open. Returns the status."""
@@ -238,9 +239,9 @@ class Fleet:
 
 
 @contextlib.contextmanager
-def private_redis(redis=None):
+def private_redis():
     """Yields the URL of the Redis that `latentserve serve` would start."""
-    redis = redis or LocalRedis()
+    redis = LocalRedis()
     (command,) = redis.commands()
     with subprocess.Popen(
         processes.tethered(command.argv), env=command.environment, stdin=subprocess.PIPE

@@ -9,7 +9,6 @@ from pathlib import Path
 
 import pytest
 
-from tests.cli.conftest import shape  # noqa: F401
 from tests.cli.serving import FREE_PORTS, Serve
 from tests.test_imports import LINKED, ROOT
 
@@ -55,7 +54,7 @@ def test_the_wheel_holds_exactly_the_files_of_the_tree(source, wheel):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("origin", ["wheel", "git"])
-def test_an_install_outside_the_checkout_serves(origin, source, wheel, shape, tmp_path):  # noqa: F811
+def test_an_install_outside_the_checkout_serves(origin, source, wheel, shape, tmp_path):
     if origin == "git":
         repository = shutil.copytree(source, tmp_path / "repository", symlinks=True)
         identity = (

@@ -212,13 +212,11 @@ class Oracle:
         return scores[range(len(output)), list(output)].tolist()
 
     @torch.no_grad()
-    def greedy(self, prompt, max_tokens) -> tuple[list[int], list[float]]:
-        """Exactly `max_tokens` tokens, whether or not one is end-of-text, and their log-probabilities."""
-        tokens, logprobs, cache = [], [], None
+    def greedy(self, prompt, max_tokens) -> list[int]:
+        """Exactly `max_tokens` tokens, whether or not one is end-of-text."""
+        tokens, cache = [], None
         for _ in range(max_tokens):
             result = self.model(torch.tensor([tokens[-1:] or list(prompt)]), past_key_values=cache)
-            logprob, token = result.logits[0, -1].log_softmax(-1).max(-1)
-            tokens.append(int(token))
-            logprobs.append(float(logprob))
+            tokens.append(int(result.logits[0, -1].argmax()))
             cache = result.past_key_values
-        return tokens, logprobs
+        return tokens

@@ -12,6 +12,7 @@ from latentserve.client import Client
 from tests.fleet import wait_until
 
 LATENTSERVE = [sys.executable, "-m", "latentserve"]
+READY = "latentserve is ready:"
 FREE_PORTS = ["--port", "0", "--grpc-port", "0"]
 
 
@@ -41,7 +42,7 @@ class Serve:
         return self._log.read_text()
 
     def wait_ready(self):
-        wait_until(lambda: "ready" in self.log or self.process.poll() is not None, what="serve to start")
+        wait_until(lambda: READY in self.log or self.process.poll() is not None, what="serve to start")
         line = re.search(r"ready: gRPC on (\S+), HTTP on (\S+)", self.log)
         assert line, self.log
         self.target, self.url = line.groups()

@@ -7,7 +7,7 @@ from latentserve.errors import ConfigError
 from latentserve.model_spec import read_spec
 from latentserve.plan.memory import rank_memory
 from latentserve.settings import WorkerSettings
-from tests.cli.conftest import SHAPES
+from tests.shapes import SHAPES
 
 GIB = 1 << 30
 BOTH = ["prefill", "decode"]

@@ -10,7 +10,7 @@ import pytest
 from latentserve.cli.processes import tethered
 from latentserve.client import Client
 from tests.certificates import make_certificates
-from tests.cli.serving import FREE_PORTS, LATENTSERVE, Serve, running
+from tests.cli.serving import FREE_PORTS, LATENTSERVE, READY, Serve, running
 from tests.fleet import Fleet, wait_until
 
 DUMMY = ["--load-format", "dummy", *FREE_PORTS]
@@ -45,7 +45,7 @@ def test_serve_answers_restarts_a_dead_worker_and_leaves_nothing_after_ctrl_c(sh
         os.killpg(serve.process.pid, signal.SIGINT)
         assert serve.process.wait(120) == 0
         assert running(children) == []
-        assert "Traceback" not in serve.log and serve.log.count("ready") == 1
+        assert "Traceback" not in serve.log and serve.log.count(READY) == 1
 
 
 def test_without_redis_one_worker_serves_and_sigkill_leaves_nothing(shape, tmp_path):
@@ -107,7 +107,7 @@ def test_a_childs_start_up_error_ends_serve_with_its_message(shape, tmp_path):
     with Serve(tmp_path, shape, *FREE_PORTS, "--prefill", "0") as serve:  # there are no weights
         assert serve.process.wait(120) == 2
         assert "safetensors" in serve.log and "exited with code 2 while starting" in serve.log
-        assert "Traceback" not in serve.log and "ready" not in serve.log
+        assert "Traceback" not in serve.log and READY not in serve.log
 
 
 @pytest.mark.parametrize(
@@ -141,7 +141,7 @@ def test_bad_input_is_refused_before_any_child_starts(shape, tmp_path, words, me
         )
     assert result.returncode == 2
     (line,) = result.stderr.splitlines()
-    assert message in line and "ready" not in line
+    assert message in line and READY not in line
 
 
 @pytest.mark.slow

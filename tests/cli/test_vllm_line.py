@@ -6,10 +6,10 @@ import shlex
 import openai
 import pytest
 
-from latentserve.cli.processes import free_port
 from latentserve.client import Client
 from tests.cli.serving import Serve
 from tests.gateway.fakes import VOCAB, make_folder
+from tests.redis_server import free_port
 from tests.tiny_models import Oracle, make_tiny, random_prompt
 
 LINE = """DeepSeek-V3.2-AWQ --served-model-name NAME --swap-space 16 --max-num-seqs 32
@@ -50,6 +50,6 @@ def test_the_line_serves_chat_with_drafts_on_two_ranks(tmp_path):
         with Client(serve.target) as client:
             prompt = random_prompt(100, 0)
             answer = client.generate(token_ids=prompt, max_tokens=24, temperature=0, ignore_eos=True)
-            assert list(answer.token_ids) == Oracle(folder).greedy(prompt, 24)[0]
+            assert list(answer.token_ids) == Oracle(folder).greedy(prompt, 24)
             assert answer.route.bytes_transferred > 0
             assert sum(worker["drafts_accepted"] for worker in client.status()["workers"]) > 0

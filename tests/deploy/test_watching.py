@@ -12,18 +12,18 @@ import httpx
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from latentserve.cli.processes import free_port, tethered
+from latentserve.cli.processes import tethered
 from latentserve.metrics import GatewayMetrics
-from tests.cli.conftest import shape  # noqa: F401
 from tests.deploy.containers import DEPLOY, compose_config
 from tests.fleet import Fleet, is_listening, wait_until
+from tests.redis_server import free_port
 
 PANELS = json.loads((DEPLOY / "dashboard.json").read_text())["panels"]
 QUERIES = [target["expr"] for panel in PANELS for target in panel["targets"]]
 
 
 @pytest.fixture(scope="module")
-def fleet(shape):  # noqa: F811
+def fleet(shape):
     with Fleet(shape, prefill=0, decode=0, load_format="dummy", api_key="key") as fleet:
         for role in ("prefill", "decode"):
             fleet.start(role, metrics_port=free_port())

@@ -1,7 +1,6 @@
 """What a GPU worker rehearses at start-up covers the steps that it serves."""
 
 import json
-import pathlib
 
 import pytest
 
@@ -13,8 +12,8 @@ from latentserve.kernels.target import SHARED_MEMORY, Path, Target
 from latentserve.page_hash import pages_for
 from latentserve.request import Sampling
 from tests.engine.dry_run import Memory, dry_runner
+from tests.shapes import SHAPES
 
-SHAPES = pathlib.Path(__file__).parents[2] / "benchmarks" / "shapes"
 H20 = Target(Path.HOPPER, 90, 78, SHARED_MEMORY[90])
 A100 = Target(Path.PORTABLE, 80, 108, SHARED_MEMORY[80])
 CHUNK = 8192

@@ -107,7 +107,7 @@ def test_the_loop_gives_the_same_tokens_when_it_runs_one_step_ahead(tmp_path, mo
     heard = SimpleQueue()
     engine = Engine(runner.limits, runner, lambda batch: [heard.put(notice) for notice in batch])
     prompts, outputs = [random_prompt(length) for length in (3, 60, 130)], [[], [], []]
-    wanted = [Oracle(tmp_path).greedy(prompt, 10)[0] for prompt in prompts]
+    wanted = [Oracle(tmp_path).greedy(prompt, 10) for prompt in prompts]
     stop = wanted[0][4]
     wanted = [tokens[: tokens.index(stop) + 1] if stop in tokens else tokens for tokens in wanted]
     for attempt, prompt in enumerate(prompts):

@@ -23,7 +23,7 @@ from tests.tiny_models import make_tiny, random_prompt
 
 SETTINGS = {"kv_cache_dtype": "auto", "max_num_batched_tokens": 128, "max_model_len": 1024, "num_pages": 48}
 SLACK = 3.0
-"""Added to the promised times that these tests hold the fleet to, for a machine that is busy."""
+"""Added to waits, for a busy machine. The times to notice a fault and to mend the ledger get none."""
 
 
 def make_model(kind, folder, **options):
@@ -97,7 +97,7 @@ class Rig(Fleet):
 
     def start(self, role, *, clock_skew=0, loading=False, impatient=False, **overrides):
         if role == "gateway":
-            return super().start(role, **{"grpc_port": free_port(), "port": free_port()} | overrides)
+            return super().start(role, **overrides)
         link, pages = (self._cleanup.enter_context(Proxy(free_port())) for _ in range(2))
         ports = {"grpc_port": link.target, "transfer_port": pages.target}
         addresses = {"advertise": link.address, "advertise_transfer": pages.address}

@@ -89,7 +89,7 @@ def test_sigterm_on_a_gateway_finishes_a_stream_or_fails_it_clearly(rig, patienc
     assert gateway.wait() == 0
 
 
-def test_a_client_that_stops_reading_holds_up_nobody_and_no_page(rig):
+def test_answers_that_are_read_late_hold_no_page_and_come_whole(rig):
     fields = request(10, max_tokens=100, top_logprobs=20, logprobs=True)
     unread = [rig.client.stream(**fields) for _ in range(8)]
     firsts = [next(stream) for stream in unread]

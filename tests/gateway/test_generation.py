@@ -2,7 +2,6 @@
 
 import asyncio
 import ssl
-import subprocess
 import time
 
 import aiohttp
@@ -14,6 +13,7 @@ from latentserve.client import CallFailed, join
 from latentserve.errors import ConfigError
 from latentserve.gateway import generation, link
 from latentserve.proto import worker_pb2 as pb
+from tests.certificates import make_certificates
 from tests.gateway.fakes import FakeWorker, expected, until
 
 ASK = {"prompt": "hello", "max_tokens": 10, "seed": 3}
@@ -374,14 +374,11 @@ async def test_a_stream_that_outlasts_the_drain_gets_an_error(rig):
 
 
 async def test_tls_covers_both_public_ports(rig, tmp_path):
-    cert, key = str(tmp_path / "cert.pem"), str(tmp_path / "key.pem")
-    make = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=test"
-    make += " -addext subjectAltName=IP:127.0.0.1"
-    subprocess.run([*make.split(), "-keyout", key, "-out", cert], check=True, capture_output=True)
-    await rig.pair(ssl_certfile=cert, ssl_keyfile=key, ca_file=cert)
+    ca, cert, key = make_certificates(tmp_path).values()
+    await rig.pair(ssl_certfile=cert, ssl_keyfile=key, ca_file=ca)
     assert list((await rig.client.generate(**ASK)).token_ids) == ANSWER
     async with aiohttp.ClientSession() as http:
-        trust = ssl.create_default_context(cafile=cert)
+        trust = ssl.create_default_context(cafile=ca)
         assert (await http.get(f"{rig.url.replace('http', 'https')}/health", ssl=trust)).status == 200
         with pytest.raises(aiohttp.ClientError):
             await http.get(f"{rig.url}/health")

@@ -174,7 +174,8 @@ async def test_a_cancel_at_any_stage_frees_both_workers(rig, stage):
 async def test_a_deadline_frees_both_workers(rig):
     _, decode = await rig.pair()
     decode.hold = {"start"}
-    assert (await rig.refusal(prompt="hello", timeout=0.3)).code == StatusCode.DEADLINE_EXCEEDED
+    assert (await rig.refusal(prompt="hello", timeout=2)).code == StatusCode.DEADLINE_EXCEEDED
+    assert decode.received("start")
     await rig.idle()
 
 

@@ -14,6 +14,7 @@ from latentserve.security import cluster_ssl_context
 from latentserve.settings import ServiceSettings
 from tests.certificates import make_certificates
 from tests.faults.proxy import DAMAGES, Proxy
+from tests.fleet import wait_until
 from tests.kvtransfer.pools import IDENTITY, PAGE_BYTES, Pair, withdrawn
 from tests.redis_server import closed_port
 
@@ -65,8 +66,7 @@ def test_frames_that_come_after_a_cancel_do_not_reach_the_pages():
         proxy = behind_proxy(pair)
         proxy.arm("hold", 5000)
         _, late = pair.start(1, [1, 2], [5, 6])
-        while not proxy.fired:
-            time.sleep(0.005)
+        wait_until(lambda: proxy.fired)
         late.cancel()
         assert isinstance(late.result.exception(0), TransferError)
         proxy.heal()

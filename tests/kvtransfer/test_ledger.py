@@ -218,8 +218,8 @@ async def test_a_password_is_used_and_never_shown(nowhere):
     with RedisServer(password="s3cret/@#") as server:
         await follow_a_hand_off(server.url)
         for url, cause in [
-            (f"redis://:s3cret@127.0.0.1:{server.port}", "password"),
-            (f"redis://127.0.0.1:{server.port}", "password"),
+            (f"redis://:s3cret@127.0.0.1:{server.port}", "wants a password"),
+            (f"redis://127.0.0.1:{server.port}", "wants a password"),
             (f"redis://:s3cret@127.0.0.1:{nowhere}", "Start Redis"),
             (f"redis://:s3cret/@127.0.0.1:{server.port}", "percent-encode"),
             (f"redis://127.0.0.1:{server.port}?pasword=s3cret", "not a valid Redis URL"),

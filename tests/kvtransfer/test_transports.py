@@ -6,7 +6,6 @@ import os
 import random
 import signal
 import threading
-import time
 from concurrent.futures import wait
 
 import psutil
@@ -18,6 +17,7 @@ from latentserve.kvtransfer import cuda_ipc
 from latentserve.kvtransfer.copier import Copier
 from latentserve.kvtransfer.receiver import Receiver
 from latentserve.kvtransfer.sender import Sender
+from tests.fleet import wait_until
 from tests.kvtransfer.pools import IDENTITY, PAGE_BYTES, Pair, pool, withdrawn
 
 NEEDS_NIXL = pytest.mark.skipif(
@@ -60,13 +60,6 @@ def pair(route, monkeypatch):
         yield pair
 
 
-def until(condition):
-    deadline = time.monotonic() + 30
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.005)
-
-
 def test_pages_land_where_they_were_asked_for_and_nowhere_else(pair):
     shuffle = random.Random(0)
     sources, destinations = shuffle.sample(range(420), 410), shuffle.sample(range(420), 410)
@@ -81,7 +74,7 @@ def test_layers_flow_as_they_are_published_and_not_before(pair):
     pages = list(range(100))
     offer, fetch = pair.start(1, pages, published=False)
     offer.publish(40, 1, None)
-    until(lambda: pair.arrived(pages[:40], planes=1))
+    wait_until(lambda: pair.arrived(pages[:40], planes=1))
     assert (pair.destination[1] == 0xFF).all() and pair.untouched(pages[40:])
     for plane in pair.source[1:]:
         plane[:100] += 1  # the later layers are written only now
@@ -146,7 +139,7 @@ def test_pages_are_given_back_only_after_the_copy_that_touches_them(pair, monkey
     assert not given_back
     leave.set()
     assert isinstance(fetch.result.exception(30), TransferError)
-    until(lambda: given_back)
+    wait_until(lambda: given_back)
     pair.hand_off(2, [1, 2])
 
 
@@ -173,10 +166,8 @@ def test_checksums_are_bound_to_the_bytes_the_attempt_the_page_and_the_plane(pai
     pair.hand_off(3, list(range(40)))
 
 
-@pytest.mark.gpu
+@pytest.mark.parametrize("route", ROUTES[2:], indirect=True)
 def test_pages_are_not_read_before_a_busy_gpu_has_written_them(pair):
-    if not pair.source[0].is_cuda:
-        pytest.skip("needs pages on the GPU")
     offer, fetch = pair.start(1, list(range(60)), published=False)
     for end in (30, 60):
         for count, plane in enumerate(pair.source, 1):
@@ -219,7 +210,7 @@ def test_another_process_is_fetched_from_and_let_go_when_it_freezes_or_dies(rout
         process.join()
         failed, _ = wait([receiver.fetch(2, tickets[2], range(50)).result], 15)
         assert isinstance(failed.pop().exception(), TransferError)
-        until(lambda: not any(thread.name == "pages-receive" for thread in threading.enumerate()))
+        wait_until(lambda: not any(thread.name == "pages-receive" for thread in threading.enumerate()))
         assert all(map(torch.equal, planes, pool(50, device, seed=1)))  # and the device still works
     finally:
         process.kill()

@@ -28,7 +28,6 @@ class Driver:
         ]
         order = random.Random(0).sample(range(1, count), count - 1)
         self.tables = [order[i * pages : (i + 1) * pages] for i in range(sequences)]
-        self.written = []
 
     def step(self, runs, *, decode=False, padding=0):
         """runs: (sequence, first position, tokens). Padding counts sequences in decode, else tokens."""
@@ -46,7 +45,7 @@ class Driver:
             self.ints([self.tables[s][p // 64] * 64 + p % 64 for s, p in places] + [-1] * blanks),
             sequences,
             self.planes,
-            self.written.append,
+            lambda planes: None,
         )
 
     def ints(self, values):

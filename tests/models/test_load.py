@@ -1,7 +1,6 @@
 import json
 import logging
 import shutil
-from pathlib import Path
 
 import pytest
 import torch
@@ -13,10 +12,10 @@ from latentserve.model_spec import read_spec
 from latentserve.models import checkpoint, mlp
 from latentserve.models.load import ModelOptions, choose_dtype, measure_model
 from tests.models.driver import Driver, load
+from tests.shapes import SHAPES
 from tests.tiny_formats import FORMATS
 from tests.tiny_models import random_prompt
 
-SHAPES = Path(__file__).parents[2] / "benchmarks/shapes"
 OPTIONS = ModelOptions(torch.device("cpu"), torch.bfloat16, "fp8", Target(), 4096)
 NAME = "model.layers.2.mlp.experts.5.up_proj.weight"
 EXTRA = "model.layers.1.self_attn.q_norm.weight"

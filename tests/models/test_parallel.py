@@ -77,7 +77,10 @@ def assert_ranks_match_one(folder, number, case, device):
         expected = {"logits": one.logits(PROMPTS[group], CHUNKS)}
         if case["draft"]:
             expected["draft"] = one.draft_logits(PROMPTS[group], CHUNKS, queries=2)
-        expected["alone"] = first["alone"] if group else expected["logits"][:7]
+        if group:  # it only padded that step
+            assert first.pop("alone").isfinite().all()
+        else:
+            expected["alone"] = expected["logits"][:7]
         torch.testing.assert_close(first, expected, atol=5e-5, rtol=0)
 
 

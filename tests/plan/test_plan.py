@@ -14,8 +14,8 @@ from latentserve.plan.cards import CARDS
 from latentserve.plan.costs import Costs, Layout
 from latentserve.plan.memory import rank_memory
 from latentserve.settings import WorkerSettings
-from tests.cli.conftest import SHAPES
 from tests.deploy.containers import DEPLOY, compose_config
+from tests.shapes import SHAPES
 
 LITE, V32 = SHAPES / "deepseek-v2-lite", SHAPES / "deepseek-v3.2"
 

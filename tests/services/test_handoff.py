@@ -65,7 +65,7 @@ def test_nothing_is_held_after_finished_cancelled_expired_and_refused_requests(f
         for stream in streams:
             stream.close()
         assert not isinstance(queued.result(), grpc.StatusCode)
-    for seed, timeout in enumerate((0.002, 0.01, 0.05, 0.2), 4):  # each ends at a different stage
+    for seed, timeout in enumerate((0.002, 0.01, 0.05, 0.2), 4):
         late = outcome(token_ids=random_prompt(900, seed), timeout=timeout, **ENDLESS)
         assert late == grpc.StatusCode.DEADLINE_EXCEEDED
     status = fleet.wait_idle()
