@@ -27,11 +27,11 @@ class CompileWatch:
 
     def _run(self) -> None:
         known = 0
-        with suppress(dist.DistError):  # the first rank has ended, and the engine finds that out itself
-            while True:
-                time.sleep(POLL_SECONDS)
-                compiling = self._compiling()
-                if (compiling or self._held_up()) and (
-                    tally := self._store.add(TALLY_KEY, compiling)
-                ) > known:
-                    known, self._seen_at = tally, time.monotonic()
+        while True:
+            time.sleep(POLL_SECONDS)
+            if compiling := self._compiling():
+                self._seen_at = time.monotonic()
+            if compiling or self._held_up():
+                with suppress(dist.DistError):  # without the store, a rank knows only of its own compiles
+                    if (tally := self._store.add(TALLY_KEY, compiling)) > known:
+                        known, self._seen_at = tally, time.monotonic()

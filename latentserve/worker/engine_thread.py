@@ -1,9 +1,7 @@
 """The thread that builds the engine and then runs its loop, and how to tell that it is stuck."""
 
 import asyncio
-import sys
 import threading
-import traceback
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
@@ -17,6 +15,7 @@ from latentserve.engine.notices import Notice
 from latentserve.kvtransfer.transport import STAGING_BYTES
 from latentserve.settings import WorkerSettings
 from latentserve.worker.compiles import CompileWatch
+from latentserve.worker.stacks import calls_of
 
 STUCK_SECONDS = 8.0
 """Without finishing one layer, or one copy of pages."""
@@ -59,19 +58,15 @@ class EngineThread:
     def stuck(self) -> bool:
         stalled = self.engine.stalled_seconds()
         # The step that needed a compile still has to run after it.
-        return min(stalled, self._compiles.seconds_since()) > STUCK_SECONDS or stalled > COMPILE_SECONDS
+        since_compile = max(self._compiles.seconds_since(), stalled - COMPILE_SECONDS)
+        return min(stalled, since_compile) > STUCK_SECONDS
 
     def whereabouts(self) -> str:
-        return " > ".join(f"{name}:{line}" for name, line in reversed(self._calls()[:6]))
-
-    def _calls(self) -> list[tuple[str, int]]:
-        """The thread's functions and lines, innermost first."""
-        top = sys._current_frames().get(self._thread.ident or 0)
-        return [(frame.f_code.co_name, line) for frame, line in traceback.walk_stack(top)] if top else []
+        return " > ".join(f"{name}:{line}" for name, line in reversed(calls_of(self._thread)[:6]))
 
     def _compiling(self) -> bool:
         """A shape that the rehearsal did not cover can need a new kernel."""
-        return any("compile" in name for name, _ in self._calls())
+        return any("compile" in name for name, _ in calls_of(self._thread))
 
     def _held_up(self) -> bool:
         """Only a rank that schedules has an engine."""
