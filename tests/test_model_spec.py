@@ -163,14 +163,14 @@ class Hub(http.server.BaseHTTPRequestHandler):
 FETCH = """
 import logging, sys
 from huggingface_hub import constants
-from latentserve import errors, model_files, model_spec
+from latentserve import errors, model_files, model_spec  # the last line checks what these import
 logging.basicConfig(level="INFO")
 model_files.SECONDS_BETWEEN_REPORTS = 0
 online = ("tiny", 0, 0), ("tiny", 1, 0), ("absent", 0, 0)
 for name, weights, offline in *online, ("tiny", 1, 1), ("absent", 0, 1):
     constants.HF_HUB_OFFLINE = bool(offline)
     try:
-        print(*sorted(path.name for path in model_spec.find_model(f"org/{name}", weights=weights).iterdir()))
+        print(*sorted(path.name for path in model_files.find_model(f"org/{name}", weights=weights).iterdir()))
     except errors.ConfigError as error:
         print(error)
 logging.info("The end")
