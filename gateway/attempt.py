@@ -10,6 +10,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, fields
 from enum import StrEnum
 
+from latentserve import token_ids
 from latentserve.gateway.link import Link, unpack
 from latentserve.gateway.routing import Plan, Router
 from latentserve.metrics import GatewayMetrics
@@ -149,7 +150,7 @@ def _job(request: Request) -> pb.Job:
     sampling["logit_bias"] = dict(request.sampling.logit_bias)
     return pb.Job(
         request_id=request.id,
-        prompt=request.prompt,
+        prompt=token_ids.to_bytes(request.prompt),
         output=request.output,
         sampling=pb.Sampling(**sampling),
         chain_root=request.chain_root,

@@ -6,6 +6,7 @@ import time
 from collections import Counter
 from dataclasses import dataclass, replace
 
+from latentserve import token_ids
 from latentserve.errors import InvalidRequest, Overloaded, Unavailable
 from latentserve.gateway.attempt import Attempt, Cause, Failure
 from latentserve.gateway.fleet import Fleet
@@ -110,7 +111,7 @@ class Generation:
 
     async def _place(self) -> Plan:
         fleet, router = self._backend.fleet, self._backend.router
-        tokens = (*self._request.prompt, *self._output)
+        tokens = token_ids.pack(self._request.prompt) + token_ids.pack(self._output)
         deadline = time.monotonic() + self._backend.settings.worker_wait
         while True:
             if links := self._candidates():

@@ -4,6 +4,7 @@ import secrets
 from dataclasses import dataclass
 from pathlib import Path
 
+from latentserve import token_ids
 from latentserve.errors import InvalidRequest
 from latentserve.gateway import limits
 from latentserve.gateway.detokenizer import Pieces
@@ -47,7 +48,7 @@ class Intake:
                 "This model has no tokenizer. Send token_ids, and no stop strings or schema."
             )
         text, layout = self._dialect.render(query) if query.messages else (query.prompt, Layout())
-        prompt = tuple(query.token_ids or self._tokenize(text, not query.messages, context))
+        prompt = token_ids.pack(query.token_ids or self._tokenize(text, not query.messages, context))
         limits.check_prompt_length(len(prompt), context)
         sampling = self._sampling(
             query, _max_tokens(query, len(prompt), context), self._grammar(query, layout)

@@ -4,6 +4,7 @@ import json
 from collections.abc import Collection, Sized
 from typing import Any
 
+from latentserve import token_ids
 from latentserve.errors import InvalidRequest
 from latentserve.gateway.query import Query
 from latentserve.request import MAX_TOP_LOGPROBS
@@ -80,7 +81,7 @@ def check_length(name: str, value: Sized) -> None:
 
 
 def check_token_ids(name: str, tokens: Collection[int], vocab_size: int) -> None:
-    for token in (min(tokens), max(tokens)) if tokens else ():
+    for token in token_ids.bounds(tokens) if tokens else ():
         if not 0 <= token < vocab_size:
             raise InvalidRequest(f"{name} has the token id {token}. Ids run from 0 to {vocab_size - 1}.")
 

@@ -20,7 +20,7 @@ def chain_root(fingerprint: str, secret: str, cache_salt: str) -> bytes:
 
 def page_names(previous: bytes, tokens: Sequence[int]) -> list[bytes]:
     """Name each full page of `tokens`, continuing from a root or from the page before them."""
-    packed = memoryview(array("i", tokens))
+    packed = memoryview(array("I", tokens))
     names = []
     for end in range(PAGE_SIZE, len(packed) + 1, PAGE_SIZE):
         previous = hashlib.sha256(previous + packed[end - PAGE_SIZE : end].tobytes()).digest()

@@ -3,6 +3,7 @@
 A first run, a hand-off, a preemption and a move to another worker all start from it.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 
@@ -44,7 +45,7 @@ class Sampling:
 @dataclass(frozen=True)
 class Request:
     id: str
-    prompt: tuple[int, ...]
+    prompt: Sequence[int]  # packed by the services (see token_ids), and never changed
     sampling: Sampling
     output: tuple[int, ...] = ()
     chain_root: bytes = b""  # see page_hash

@@ -1,6 +1,8 @@
 """One step's work and its result, as plain numbers, so that rank 0 can broadcast the work."""
 
 import json
+from array import array
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from latentserve.request import Sampling, Token
@@ -11,7 +13,7 @@ class Seating:
     """A sequence takes a seat, where the device keeps its tokens, pages and parameters."""
 
     seat: int
-    tokens: list[int]  # from `sent` on
+    tokens: Sequence[int]  # from `sent` on
     prompt_length: int
     pages: list[int]
     sampling: Sampling
@@ -52,7 +54,7 @@ class Batch:
     def encode(self) -> bytes:
         """What the other ranks need. Swapping is rank 0's alone."""
         parts = (self.landed, self.seatings, self.growth, self.decodes, self.chunks)
-        return json.dumps(parts, default=vars, separators=(",", ":")).encode()
+        return json.dumps(parts, default=_plain, separators=(",", ":")).encode()
 
     @staticmethod
     def decode(data: bytes) -> "Batch":
@@ -64,6 +66,10 @@ class Batch:
             decodes=decodes,
             chunks=[Chunk(**chunk) for chunk in chunks],
         )
+
+
+def _plain(value: object) -> object:
+    return value.tolist() if isinstance(value, array) else vars(value)
 
 
 @dataclass(frozen=True)

@@ -29,12 +29,12 @@ class Grammars:
     def fill(self, seating: Seating) -> None:
         if seating.sent:
             if seating.seat in self._matchers:
-                self._matchers[seating.seat].consume_tokens(seating.tokens)
+                self._matchers[seating.seat].consume_tokens(list(seating.tokens))
             return
         self._matchers.pop(seating.seat, None)
         if seating.sampling.grammar and self._tokenizer:
             matcher = LLMatcher(self._tokenizer, seating.sampling.grammar, log_level=0)
-            matcher.consume_tokens(seating.tokens[seating.prompt_length :])
+            matcher.consume_tokens(list(seating.tokens[seating.prompt_length :]))
             self._matchers[seating.seat] = matcher
 
     def of(self, seats: Sequence[int]) -> dict[int, LLMatcher]:

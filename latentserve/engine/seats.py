@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from latentserve import token_ids
 from latentserve.engine.batch import Seating
 from latentserve.engine.copies import upload
 from latentserve.engine.limits import Limits
@@ -40,7 +41,7 @@ class Seats:
         seat, sampling = seating.seat, seating.sampling
         self.seated[seat] = seating
         # Any token serves as a first draft, and the seat's last occupant's must not be it.
-        tokens = upload(seating.tokens + [0] * self._drafts, self.device)
+        tokens = upload(token_ids.pack(seating.tokens) + token_ids.pack([0] * self._drafts), self.device)
         self.tokens[seat, seating.sent : seating.sent + len(tokens)] = tokens
         self.next_position[seat].fill_(seating.sent + len(seating.tokens) - 1)
         if seating.sent:

@@ -2,6 +2,7 @@
 
 from enum import Enum, auto
 
+from latentserve import token_ids
 from latentserve.page_hash import PAGE_SIZE, page_names
 from latentserve.request import Request
 
@@ -27,7 +28,7 @@ class Sequence:
         self.request = request
         self.mode = mode
         self.phase = Phase.WAITING
-        self.tokens = [*request.prompt, *request.output]  # confirmed tokens only
+        self.tokens = token_ids.pack(request.prompt) + token_ids.pack(request.output)  # confirmed tokens only
         self.seat = -1
         self.pages: list[int] = []
         self.swapped: list[int] = []  # host pages, while it is preempted

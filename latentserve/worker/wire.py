@@ -1,5 +1,6 @@
 """Between the worker protocol's messages and the engine's dataclasses."""
 
+from latentserve import token_ids
 from latentserve.engine.build import Built
 from latentserve.engine.notices import Revoked
 from latentserve.errors import InvalidRequest, Overloaded, TransferError
@@ -20,16 +21,15 @@ def read_job(job: pb.Job, built: Built) -> Request:
     fields = {field.name: getattr(job.sampling, field.name) for field in job.sampling.DESCRIPTOR.fields}
     fields["stop_token_ids"] = tuple(token for token in job.sampling.stop_token_ids if token < vocab_size)
     fields["logit_bias"] = tuple(job.sampling.logit_bias.items())
-    request = Request(
-        job.request_id, tuple(job.prompt), Sampling(**fields), tuple(job.output), job.chain_root
-    )
+    prompt = token_ids.from_bytes(job.prompt)
+    request = Request(job.request_id, prompt, Sampling(**fields), tuple(job.output), job.chain_root)
     if not request.prompt or len(request.output) >= request.sampling.max_tokens:
         raise InvalidRequest("The job has no prompt, or no token left to generate.")
     if len(request.prompt) + request.sampling.max_tokens > max_model_len:
         raise InvalidRequest(
             f"The prompt and max_tokens exceed the worker's limit of {max_model_len} tokens."
         )
-    if max((*request.prompt, *request.output, *job.sampling.logit_bias)) >= vocab_size:
+    if max((token_ids.bounds(prompt)[1], *request.output, *job.sampling.logit_bias)) >= vocab_size:
         raise InvalidRequest(f"A token id is outside the worker's vocabulary of {vocab_size}.")
     if request.sampling.grammar and not built.has_tokenizer:
         raise InvalidRequest("A grammar needs the tokenizer, which the worker's model folder lacks.")

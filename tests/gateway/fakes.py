@@ -9,7 +9,7 @@ from contextlib import AsyncExitStack
 import grpc
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
 
-from latentserve import security
+from latentserve import security, token_ids
 from latentserve.client import AsyncClient, CallFailed
 from latentserve.gateway import service
 from latentserve.gateway.settings import GatewaySettings
@@ -58,6 +58,10 @@ def make_folder(folder, template=TEMPLATE, tokenizer=True, **config):
         names = {"bos_token": "<｜begin▁of▁sentence｜>", "eos_token": {"content": "<｜end▁of▁sentence｜>"}}
         (folder / "tokenizer_config.json").write_text(json.dumps(names | {"chat_template": template}))
     return folder
+
+
+def prompt_of(job):
+    return token_ids.from_bytes(job.prompt).tolist()
 
 
 def expected(prompt, count, seed=0):
@@ -176,11 +180,12 @@ class FakeWorker:
                 self._admit(attempt, job, one_token=kind == "prefill")
 
     def _admit(self, attempt, job, one_token):
-        self.page_names = page_names(job.chain_root, list(job.prompt))
+        prompt = prompt_of(job)
+        self.page_names = page_names(job.chain_root, prompt)
         self.ledger.cached(self.page_names)
         self.emit(attempt, admitted=pb.Admitted(cached_tokens=2))
         if job.sampling.prompt_logprobs:
-            scored = _tokens(None, range(1, len(job.prompt)), job.prompt[1:], job.sampling.top_logprobs)
+            scored = _tokens(None, range(1, len(prompt)), prompt[1:], job.sampling.top_logprobs)
             self.emit(attempt, prompt_logprobs=scored)
         self._tasks[attempt] = asyncio.create_task(self._decode(attempt, list(job.output), one_token))
 
@@ -188,7 +193,7 @@ class FakeWorker:
         job, script = self.attempts[attempt], self.rig.script
         sampling, first = job.sampling, len(output)
         end = first + 1 if one_token else min(sampling.max_tokens, len(script) or sampling.max_tokens)
-        tokens = script or output + expected([*job.prompt, *output], end - first, sampling.seed)
+        tokens = script or output + expected([*prompt_of(job), *output], end - first, sampling.seed)
         for start in range(first, end, self.rig.step):
             await until(lambda: self.stall_at != start)  # noqa: B023
             positions = range(start, min(end, start + self.rig.step))

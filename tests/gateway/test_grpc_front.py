@@ -18,7 +18,7 @@ from latentserve.gateway import limits, service
 from latentserve.gateway.settings import GatewaySettings
 from latentserve.proto import inference_pb2 as pb
 from latentserve.proto.worker_pb2 import Report
-from tests.gateway.fakes import BOS, EOS, VOCAB, expected, make_folder, until
+from tests.gateway.fakes import BOS, EOS, VOCAB, expected, make_folder, prompt_of, until
 
 HELLO = list(b"hello")
 
@@ -76,8 +76,8 @@ async def test_messages_go_through_the_template_and_the_answer_ends_at_the_end_t
     rig.say("héllo 😀")
     answer = await rig.client.generate(messages=[{"role": "user", "content": "hi"}])
     (job,) = decode.received("reserve")
-    assert list(job.prompt) == [BOS, *b"[user]hi[assistant]"]
-    assert job.sampling.max_tokens == 4096 - len(job.prompt)
+    assert prompt_of(job) == [BOS, *b"[user]hi[assistant]"]
+    assert job.sampling.max_tokens == 4096 - len(prompt_of(job))
     assert (answer.text, answer.finish_reason) == ("héllo 😀", pb.FINISH_REASON_STOP)
     assert answer.token_ids[-1] == EOS
 
@@ -112,6 +112,7 @@ BAD = [
     ({}, "empty"),
     ({"prompt": "a", "token_ids": [1]}, "only one of prompt and token_ids"),
     ({"token_ids": [1, VOCAB]}, f"token id {VOCAB}"),
+    ({"token_ids": [1, 2**32 - 1]}, f"token id {2**32 - 1}"),
     ({"token_ids": [1] * 4096}, "maximum context length is 4096"),
     ({"prompt": "a" * 4096}, "has 4096 tokens"),
     ({"prompt": "a" * 8_000_000}, "has over 32736 tokens"),

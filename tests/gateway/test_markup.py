@@ -153,7 +153,7 @@ def test_tools_that_a_template_ignores_are_described_in_the_system_message(tmp_p
 def test_an_earlier_call_reaches_the_prompt_whatever_the_template_expects(tmp_path, turn, written):
     intake = intake_for(make_folder(tmp_path, "{% for m in messages %}" + turn + "{% endfor %}."))
     messages = [Message("assistant", "", tool_calls=(ToolCall("clock", "{}"),))]
-    assert bytes(intake.order(Query(messages=messages), 4096).request.prompt).decode() == written + "."
+    assert list(intake.order(Query(messages=messages), 4096).request.prompt) == [*written.encode(), *b"."]
 
 
 def test_auto_tool_choice_needs_a_parser_for_unknown_markup(folder):

@@ -14,7 +14,7 @@ import pytest
 
 from latentserve.gateway import limits
 from latentserve.proto import inference_pb2 as pb
-from tests.gateway.fakes import BOS, TEMPLATE, expected, make_folder, until
+from tests.gateway.fakes import BOS, TEMPLATE, expected, make_folder, prompt_of, until
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # said of /v1/completions
 
@@ -81,7 +81,7 @@ async def test_parts_nulls_and_sampling_fields_are_read(rig):
         extra_headers={"X-Request-Id": "mine"},
     )
     job = last_job(rig)
-    assert (job.request_id, list(job.prompt)) == ("mine", [BOS, *b"[system]a\nb[user]c[assistant]"])
+    assert (job.request_id, prompt_of(job)) == ("mine", [BOS, *b"[system]a\nb[user]c[assistant]"])
     sampling = job.sampling
     assert (sampling.max_tokens, sampling.min_tokens, sampling.min_p, sampling.top_k) == (3, 2, 0.5, 5)
     assert (sampling.presence_penalty, sampling.frequency_penalty) == (1, 0.5)
@@ -148,7 +148,7 @@ async def test_reasoning_and_tool_calls_are_the_same_whole_streamed_and_over_grp
         {"role": "tool", "tool_call_id": c.id, "content": "9"} for c in whole.choices[0].message.tool_calls
     ]
     await client.chat.completions.create(model="org/m", messages=[*HI, whole.choices[0].message, *results])
-    prompt = bytes(last_job(rig).prompt[1:])
+    prompt = bytes(prompt_of(last_job(rig))[1:])
     assert b'Looking.{"name": "weather"' in prompt and prompt.endswith(b"[tool]9[tool]9[assistant]")
 
 

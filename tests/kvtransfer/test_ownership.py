@@ -10,6 +10,7 @@ from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, rule, run_state_machine_as_test
 
+from latentserve import token_ids
 from latentserve.errors import TransferError
 from latentserve.kvtransfer import copier, records
 from latentserve.kvtransfer.offer import Offer
@@ -87,7 +88,9 @@ class HandOffs(RuleBasedStateMachine):
     def request(self, family, length, count):
         attempt, prompt = len(self.jobs), [(position * (family + 1)) % 97 for position in range(length)]
         sampling = pb.Sampling(max_tokens=count, top_p=1, repetition_penalty=1)
-        self.jobs[attempt] = pb.Job(request_id=str(attempt), prompt=prompt, sampling=sampling)
+        self.jobs[attempt] = pb.Job(
+            request_id=str(attempt), prompt=token_ids.to_bytes(prompt), sampling=sampling
+        )
         self.expected[attempt] = expected_output(Request("", tuple(prompt), Sampling(count)))
         self.live.append(attempt)
         self.tell(self.decode, attempt, reserve=self.jobs[attempt])
