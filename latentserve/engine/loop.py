@@ -121,8 +121,9 @@ class Engine:
                 self._publish([Written(attempt, pages, planes, event) for attempt, pages in exports])
 
         # A page that is being swapped out must not be announced to a transfer before it is copied.
-        # After a hand-off, notices would wake the event loop just when the launch needs the GIL.
-        if not batch.swap_out and (batch.chunks or not batch.landed):
+        # Around a hand-off, notices would wake the event loop just when the launch needs the GIL.
+        # An export's go with its first layer, before which there is nothing to fetch.
+        if not batch.swap_out and not exports and (batch.chunks or not batch.landed):
             self._publish([])
         handle = self._launcher.launch(batch, written)
         self._publish([])

@@ -125,6 +125,28 @@ def test_the_loop_gives_the_same_tokens_when_it_runs_one_step_ahead(tmp_path, mo
     assert outputs == wanted
 
 
+@pytest.mark.parametrize(
+    ("mode", "wanted"),
+    [
+        (Mode.EXPORT, ["launch", [notices.Admitted, notices.Written]]),
+        (Mode.IMPORT, [[notices.Admitted], "launch"]),
+    ],
+)
+def test_an_export_is_announced_with_its_first_layer_and_a_reservation_at_once(
+    mode, wanted, tmp_path, monkeypatch
+):
+    runner, heard = runner_for(make_tiny("v3", tmp_path)), SimpleQueue()
+    launch = runner.launch
+    monkeypatch.setattr(runner, "launch", lambda *arguments: heard.put("launch") or launch(*arguments))
+    engine = Engine(runner.limits, runner, lambda batch: heard.put([*map(type, batch)]))
+    engine.submit(0, Request("r", random_prompt(70), Sampling(2)), mode)
+    (thread := Thread(target=engine.run, daemon=True)).start()
+    found = [heard.get(timeout=60) for _ in wanted]
+    engine.stop()
+    thread.join()
+    assert found == wanted
+
+
 def test_a_context_limit_that_cannot_fit_is_refused_with_the_one_that_would(tmp_path):
     folder = make_tiny("v3", tmp_path)
     with pytest.raises(ConfigError, match="--max-model-len 128, or --num-pages 4"):
