@@ -22,6 +22,7 @@ log = logging.getLogger(__name__)
 
 STOPPING = "This gateway is stopping. Send the request to another."
 LARGE_MESSAGE_BYTES = 64 << 10
+QUICK_TOKENS = 32 << 10
 
 T = TypeVar("T")
 
@@ -29,6 +30,12 @@ T = TypeVar("T")
 async def translate(size: int, work: Callable[[], T]) -> T:
     """Read or write a message of `size` bytes. A large one goes to a thread, so that streams go on."""
     return await asyncio.to_thread(work) if size > LARGE_MESSAGE_BYTES else work()
+
+
+def _quick(queries: Sequence[Query]) -> bool:
+    """With nothing to tokenise or compile, the way to a thread and back takes longer than the work."""
+    plain = all(query.token_ids and query.json_schema is None for query in queries)
+    return plain and sum(len(query.token_ids) for query in queries) <= QUICK_TOKENS
 
 
 class Gateway:
@@ -88,7 +95,11 @@ class Gateway:
                 raise Unavailable(STOPPING if self.draining else self.fleet.why_none())
             await self.fleet.changed(min(1.0, deadline - time.monotonic()))
         context = self.context
-        return await asyncio.to_thread(lambda: [self.intake.order(query, context) for query in queries])
+
+        def orders() -> list[Order]:
+            return [self.intake.order(query, context) for query in queries]
+
+        return orders() if _quick(queries) else await asyncio.to_thread(orders)
 
     async def answer(self, order: Order, arrived: float) -> AsyncGenerator[Delta, None]:
         """Ends with a delta that has an `ending`, or raises. Closing it frees the workers."""

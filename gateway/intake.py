@@ -42,7 +42,7 @@ class Intake:
         self.pieces = Pieces(self.vocabulary, self._dialect.markers)
 
     def order(self, query: Query, context: int) -> Order:
-        """Takes a query that passed `limits.check`. It can be slow, so call it off the event loop."""
+        """Takes a query that passed `limits.check`. Text and schemas are too slow for the event loop."""
         if not self.vocabulary and (not query.token_ids or query.stop or query.json_schema is not None):
             raise InvalidRequest(
                 "This model has no tokenizer. Send token_ids, and no stop strings or schema."

@@ -4,6 +4,7 @@ import math
 import socket
 import subprocess
 import sys
+import threading
 
 import aiohttp
 import grpc
@@ -14,7 +15,8 @@ from grpc_reflection.v1alpha import reflection_pb2, reflection_pb2_grpc
 
 from latentserve.client import AsyncClient, CallFailed, Client
 from latentserve.errors import ConfigError
-from latentserve.gateway import limits, service
+from latentserve.gateway import core, limits, service
+from latentserve.gateway.intake import Intake
 from latentserve.gateway.settings import GatewaySettings
 from latentserve.proto import inference_pb2 as pb
 from latentserve.proto.worker_pb2 import Report
@@ -256,3 +258,19 @@ async def test_status_lists_no_transport_from_a_worker_that_has_gone(rig):
     prefill, decode = await rig.pair()
     decode.report.transports.update({prefill.id: "tcp", "prefill-gone": "tcp"})
     assert (await rig.client.status())["workers"][1]["transports"] == {prefill.id: "tcp"}
+
+
+async def test_only_text_and_schemas_are_taken_off_the_event_loop(rig, monkeypatch):
+    await rig.pair()
+    order, on_loop = Intake.order, []
+
+    def watched(*arguments):
+        on_loop.append(threading.current_thread() is threading.main_thread())
+        return order(*arguments)
+
+    monkeypatch.setattr(Intake, "order", watched)
+    for fields in ({"token_ids": [1, 2]}, {"prompt": "a"}, {"token_ids": [1, 2], "json_schema": "{}"}):
+        assert (await rig.client.generate(max_tokens=2, **fields)).usage.completion_tokens == 2
+    monkeypatch.setattr(core, "QUICK_TOKENS", 1)
+    await rig.client.generate(token_ids=[1, 2], max_tokens=2)
+    assert on_loop == [True, False, False, False]
