@@ -151,9 +151,12 @@ def _request(fields: dict[str, Any]) -> GenerateRequest:
     request = GenerateRequest()
     for name, value in fields.items():  # one at a time, as protobuf's errors do not name the field
         try:
-            request.MergeFrom(GenerateRequest(**{name: value}))
+            part = GenerateRequest(**{name: value})
         except (TypeError, ValueError) as error:
             raise InvalidRequest(f"{name} is not valid in a GenerateRequest: {error}") from None
+        if name == "token_ids":  # merging would write and parse a long prompt once more
+            request, part = part, request
+        request.MergeFrom(part)
     return request
 
 
