@@ -13,7 +13,7 @@ from torch import Tensor
 
 from latentserve.kernels.portable.activations import quantise, silu_mul
 from latentserve.kernels.portable.matmul_tiles import Tile
-from latentserve.kernels.portable.products import fp8_product, int4_product, plain_product
+from latentserve.kernels.portable.products import fp8_product, int4_groups, int4_product, plain_product
 from latentserve.kernels.target import Target
 from latentserve.kernels.weights import Fp8Weight, Int4Weight, Weight
 
@@ -102,6 +102,8 @@ def _matmul(
 
     total = tl.zeros([ROWS, TOKENS], tl.float32)
     steps = tl.cdiv(tl.cdiv(IN, DEPTH), splits)
+    if FORMAT == "int4":
+        ahead = int4_groups(scales_ptr, zeros_ptr, scale_rows, split * steps * DEPTH, IN, SCALE_DEPTH, DEPTH)
     # Naming the stages here makes Triton fetch the scales ahead too.
     for step in tl.range(
         split * steps, tl.minimum((split + 1) * steps, tl.cdiv(IN, DEPTH)), num_stages=STAGES
@@ -110,10 +112,10 @@ def _matmul(
         if FORMAT == "plain":
             total = plain_product(total, weight_ptr + weight_rows * IN, x_ptrs, live, start, IN, DEPTH)
         elif FORMAT == "int4":
-            total = int4_product(
-                total, weight_ptr + weight_rows * (IN // 4), scales_ptr, zeros_ptr, scale_rows,
-                x_ptrs, live, start, IN, SCALE_DEPTH, DEPTH,
-            )  # fmt: skip
+            scales, zeros = ahead
+            ahead = int4_groups(scales_ptr, zeros_ptr, scale_rows, start + DEPTH, IN, SCALE_DEPTH, DEPTH)
+            words = weight_ptr + weight_rows * (IN // 4)
+            total = int4_product(total, words, scales, zeros, x_ptrs, live, start, IN, DEPTH)
         else:
             scales = tl.load(scales_ptr + scale_rows + start // SCALE_DEPTH)[:, None]
             if NATIVE:

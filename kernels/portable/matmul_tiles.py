@@ -32,6 +32,8 @@ def choose_tile(target: Target, weight: Weight, itemsize: int, tokens: int) -> T
             itemsize, width, warps = 1, min(width, 64), 4
     elif isinstance(weight, Int4Weight):
         depth, weight_size, stages = 256 if width == 16 else 128, 0.5, 3
+        if tokens <= 8:  # it is bound by instructions, and the tokens take half as many
+            width = 8
         if target.arch == 100:  # the four products' sums must fit its tensor memory
             rows, width, warps = 64, min(width, 64), 4
     else:

@@ -80,28 +80,41 @@ def _biased(words: tl.tensor, NIBBLE: tl.constexpr, dtype: tl.constexpr) -> tl.t
 
 
 @triton.jit
-def int4_product(
-    total: tl.tensor,
-    weight_ptrs: tl.tensor,
+def int4_groups(
     scales_ptr: tl.tensor,
     zeros_ptr: tl.tensor,
     scale_rows: tl.tensor,
-    x_ptrs: tl.tensor,
-    live: tl.tensor,
     start: tl.tensor,
     IN: tl.constexpr,
     GROUP: tl.constexpr,
     DEPTH: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """A step's scales and zeros. They are too narrow for Triton to fetch ahead, so the caller does."""
+    STRIP: tl.constexpr = min(GROUP & (0 - GROUP), DEPTH)  # inputs that are sure to share a group
+    groups = tl.minimum(start + tl.arange(0, DEPTH // STRIP) * STRIP, IN - 1) // GROUP
+    at = scale_rows[:, None] + groups[None, :]
+    return tl.load(scales_ptr + at), tl.full([1, 1], 8, tl.uint8) if zeros_ptr is None else tl.load(
+        zeros_ptr + at
+    )
+
+
+@triton.jit
+def int4_product(
+    total: tl.tensor,
+    weight_ptrs: tl.tensor,
+    scales: tl.tensor,
+    zeros: tl.tensor,
+    x_ptrs: tl.tensor,
+    live: tl.tensor,
+    start: tl.tensor,
+    IN: tl.constexpr,
+    DEPTH: tl.constexpr,
 ) -> tl.tensor:
     """The weights are int16 words, and each of their four nibbles makes one product."""
     dtype: tl.constexpr = x_ptrs.dtype.element_ty
-    STRIP: tl.constexpr = min(GROUP & (0 - GROUP), DEPTH)  # inputs that are sure to share a group
     word = tl.arange(0, DEPTH // 4)
     words = _load_weights(weight_ptrs, start // 4 + word, IN // 4)
-    groups = tl.minimum(start + tl.arange(0, DEPTH // STRIP) * STRIP, IN - 1) // GROUP
-    at = scale_rows[:, None] + groups[None, :]
-    scales = _spread(tl.load(scales_ptr + at).to(dtype), DEPTH // 4)
-    zeros = tl.full([1, 1], 8, tl.uint8) if zeros_ptr is None else tl.load(zeros_ptr + at)
+    scales = _spread(scales.to(dtype), DEPTH // 4)
     zeros = zeros.to(tl.float32) + (0 if dtype == tl.float32 else 1 << dtype.fp_mantissa_width)
     zeros = _spread(zeros.to(dtype), DEPTH // 4)
     for nibble in tl.static_range(4):
