@@ -15,6 +15,7 @@ from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier, tma
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
+from latentserve.kernels.hopper import roles
 from latentserve.kernels.portable.activations import quantise
 from latentserve.kernels.portable.matmul import Groups
 from latentserve.kernels.target import Target
@@ -74,9 +75,6 @@ def _matmul(
     x_scales = gl.allocate_shared_memory(gl.float32, [STAGES, TOKENS], gl.SwizzledSharedLayout(1, 1, 1, [0]))
     full = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
     empty = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
-    for stage in gl.static_range(STAGES):
-        mbarrier.init(full.index(stage), 128 + 1)  # each fetching thread's copies, and the weights
-        mbarrier.init(empty.index(stage), 2)
     ring, groups = (xs, weights, x_scales, full, empty), (pairs_ptr, counts_ptr, tokens)
     gl.warp_specialize(
         [
@@ -138,6 +136,10 @@ def _fetch(
     DEPTH: gl.constexpr = xs.shape[2]
     CHUNKS: gl.constexpr = gl.BlockedLayout([1, DEPTH // 8], [4, 8], [4, 1], [1, 0])
     EACH: gl.constexpr = gl.BlockedLayout([1], [32], [4], [0])
+    for i in gl.static_range(STAGES):
+        mbarrier.init(full.index(i), 128 + 1)  # each fetching thread's copies, and the weights
+        mbarrier.init(empty.index(i), 2)
+    roles.meet()
     turn, walk = 0, _start_walk(groups, SIZES)
     while walk[0] < SIZES.experts:
         first, _, rows = _place(walk, SIZES)
@@ -172,6 +174,7 @@ def _multiply(
     xs, _, _, full, empty = ring
     STEPS: gl.constexpr = SIZES.depth // xs.shape[2]
     SUMS: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, ROWS, xs.shape[2] // 4])
+    roles.meet()
     turn, walk = 0, _start_walk(groups, SIZES)
     while walk[0] < SIZES.experts:
         first, column, rows = _place(walk, SIZES)

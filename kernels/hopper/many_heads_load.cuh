@@ -93,7 +93,7 @@ INLINE void load_tiles(const Arguments& a) {
         notes.loaded.arrive_after_copies();
         if (is_first_owner()) notes.log_unit[own_row()] = is_present(a, entry) ? 0 : -INFINITE;
       }
-      notes.loaded.arrive();
+      notes.loaded.publish();
       entry = following, following = third;
     }
   }

@@ -55,7 +55,7 @@ INLINE void mix_tiles(const Arguments& a, int half) {
       if (left <= 64) norm[0] = notes.norm[own_column(0)], norm[1] = notes.norm[own_column(1)];
       finish_products();
       pin(sums);
-      notes.mixed.arrive();
+      notes.mixed.publish();
     }
     write_column<0>(a, piece, half, sums, norm[0]);
     write_column<1>(a, piece, half, sums, norm[1]);

@@ -160,7 +160,7 @@ INLINE void weigh_tiles(const Arguments& a) {
       store_weights(tile + ROPE_BLOCK, scores);
       if (at + 64 >= piece.end) softmax.finish(a, piece, notes);
       fence_for_tensor_cores();
-      notes.weighed.arrive();
+      notes.weighed.publish();
     }
   }
 }

@@ -1,6 +1,6 @@
 """Flash attention in Gluon. Shapes are in `kernels/prefill.py`.
 
-One warp has the copy engine fetch keys and values two tiles ahead. Two groups of four warps each take
+One warpgroup has the copy engine fetch keys and values two tiles ahead. Two others each take
 64 queries, and each mixes one tile's values while it takes the next tile's softmax.
 cuDNN comes close, but plans for most of a second at each new length.
 """
@@ -19,6 +19,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 )
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
+from latentserve.kernels.hopper import roles
 from latentserve.kernels.prefill import State
 from latentserve.kernels.target import Target
 
@@ -102,8 +103,6 @@ def _free(ring: gl.tuple, step: gl.tensor) -> None:
 @gluon.jit
 def _new_ring(source: tma.tensor_descriptor, STRIPS: gl.constexpr) -> gl.tuple:
     barriers = gl.allocate_shared_memory(gl.int64, [4, 1], mbarrier.MBarrierLayout())
-    for i in gl.static_range(4):
-        mbarrier.init(barriers.index(i), count=1 + i // 2)
     return gl.allocate_shared_memory(
         source.dtype, [2 * STRIPS, TILE, source.block_shape[1]], SHARED
     ), barriers
@@ -111,9 +110,21 @@ def _new_ring(source: tma.tensor_descriptor, STRIPS: gl.constexpr) -> gl.tuple:
 
 @gluon.jit
 def _produce(
-    k: tma.tensor_descriptor, v: tma.tensor_descriptor, k_column: gl.tensor, v_column: gl.tensor,
-    keys: gl.tuple, values: gl.tuple, steps: gl.tensor,
+    q: tma.tensor_descriptor, k: tma.tensor_descriptor, v: tma.tensor_descriptor,
+    q_column: gl.tensor, k_column: gl.tensor, v_column: gl.tensor, queries: gl.shared_memory_descriptor,
+    ready: gl.shared_memory_descriptor, keys: gl.tuple, values: gl.tuple, first: gl.tensor, steps: gl.tensor,
 ) -> None:  # fmt: skip
+    STRIPS: gl.constexpr = queries.shape[0] // 2
+    for i in gl.static_range(4):
+        mbarrier.init(keys[1].index(i), count=1 + i // 2)
+        mbarrier.init(values[1].index(i), count=1 + i // 2)
+    mbarrier.init(ready, count=1)
+    fence_async_shared()
+    mbarrier.expect(ready, 2 * STRIPS * q.block_type.nbytes)
+    for i in gl.static_range(2 * STRIPS):
+        corner = [first + i // STRIPS * HALF, q_column + i % STRIPS * STRIP]
+        tma.async_copy_global_to_shared(q, corner, ready, queries.index(i))
+    roles.meet()
     for step in range(steps):
         _fetch(k, step * TILE, k_column, keys, step)
         _fetch(v, step * TILE, v_column, values, step)
@@ -168,6 +179,7 @@ def _consume(
     top = gl.full([HALF], -1e30, gl.float32, gl.SliceLayout(1, SCORES))  # finite, for queries that see no key
     total = gl.zeros_like(top)
     mixed = gl.zeros([HALF, VALUE], gl.float32, MIXED)
+    roles.meet()
     mbarrier.wait(ready, 0)
     scores = warpgroup_mma_wait(0, (_start_scores(queries, keys, 0, half),))
     _free(keys, 0)
@@ -215,12 +227,7 @@ def _attend(
     keys, values = _new_ring(k, STRIPS), _new_ring(v, 1)
     queries = gl.allocate_shared_memory(q.dtype, [2 * STRIPS, HALF, STRIP], SHARED)
     ready = gl.allocate_shared_memory(gl.int64, [1], mbarrier.MBarrierLayout())
-    mbarrier.init(ready, count=1)
-    fence_async_shared()
-    mbarrier.expect(ready, 2 * STRIPS * q.block_type.nbytes)
-    for i in gl.static_range(2 * STRIPS):
-        corner = [first + i // STRIPS * HALF, head * q_head + i % STRIPS * STRIP]
-        tma.async_copy_global_to_shared(q, corner, ready, queries.index(i))
+    q_column, k_column, v_column = head * q_head, head // group * k_head, head // group * v_head
     out, lse = out + head * v.block_shape[1], lse + head
     gl.warp_specialize(
         [
@@ -232,8 +239,8 @@ def _attend(
                 _consume,
                 (1, queries, ready, keys, values, out, lse, first, steps, tokens, n, lead, heads, scale),
             ),
-            (_produce, (k, v, head // group * k_head, head // group * v_head, keys, values, steps)),
+            (_produce, (q, k, v, q_column, k_column, v_column, queries, ready, keys, values, first, steps)),
         ],
-        [4, 1],
+        [4, 4],
         [232, 40],
     )

@@ -60,11 +60,14 @@ struct Barrier {
   INLINE void init(int arrivals) {
     asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address(this)), "r"(arrivals) : "memory");
   }
+  // One arrival for this thread. Use it after stores of every lane: racecheck does not follow `arrive` there.
+  INLINE void publish() {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address(this)) : "memory");
+  }
   // One arrival for the whole warp.
   INLINE void arrive() {
     __syncwarp();
-    if (lane() == 0)
-      asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address(this)) : "memory");
+    if (lane() == 0) publish();
   }
   // One arrival, which counts once the copy engine has delivered this many bytes.
   INLINE void expect(u32 bytes) {
