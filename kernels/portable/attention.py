@@ -14,7 +14,7 @@ from torch import Tensor
 
 from latentserve import page_hash
 from latentserve.kernels.layout import RowLayout
-from latentserve.kernels.portable import splits, two_pass
+from latentserve.kernels.portable import splits, two_pass, two_pass_dense, two_pass_sparse
 from latentserve.kernels.portable.access import load_tile, store_tile, tile
 from latentserve.kernels.portable.rows import describe, load_latent, load_rope, typed
 from latentserve.kernels.portable.softmax import LOG2_E, WEIGHT_BITS
@@ -48,6 +48,15 @@ def settings(target: Target, layout: RowLayout, dtype: torch.dtype, columns: int
     return Launch(16, 32, 4, 5 if layout.quantised and target.arch >= 90 else 3, 2)
 
 
+def _dense_settings(target: Target, layout: RowLayout, dtype: torch.dtype, columns: int) -> Launch:
+    launch = settings(target, layout, dtype, columns)
+    if two_pass.suits(layout, dtype, columns):
+        block = two_pass.block_of(columns)
+        resident = 1 if block == 128 or target.shared_memory < TWO_PROGRAMS else 2
+        return launch._replace(columns=block, warps=block // 16, resident=resident)
+    return launch
+
+
 def _workers(target: Target, launch: Launch, columns: int) -> int:
     return max(1, target.multiprocessors * launch.resident // triton.cdiv(columns, launch.columns))
 
@@ -55,7 +64,7 @@ def _workers(target: Target, launch: Launch, columns: int) -> int:
 def plan_decode(
     target: Target, layout: RowLayout, dtype: torch.dtype, heads: int, queries: int, lengths: Tensor
 ) -> splits.Plan:
-    launch = settings(target, layout, dtype, heads * queries)
+    launch = _dense_settings(target, layout, dtype, heads * queries)
     return splits.plan_splits(lengths, _workers(target, launch, heads * queries))
 
 
@@ -74,15 +83,23 @@ def dense_decode(
 ) -> tuple[Tensor, Tensor]:
     batch, queries, heads, _ = q.shape
     columns = queries * heads
-    launch = settings(target, layout, q.dtype, columns)
+    launch = _dense_settings(target, layout, q.dtype, columns)
     out = q.new_empty(batch, queries, heads, layout.latent)
     lse = q.new_empty(batch, queries, heads, dtype=torch.float32)
     partials = splits.new_partials(plan.slots, columns, layout.latent, q.device)
-    _dense[(triton.cdiv(columns, launch.columns), plan.workers)](
+    grid = triton.cdiv(columns, launch.columns), plan.workers
+    arguments = (
         q, typed(rows, layout), page_table, lengths, plan.work, out, lse, partials.out, partials.lse,
         *q.stride()[:3], page_table.stride(0), lengths.stride(0), queries, heads, scale, empty,
-        int(causal), skip, describe(target, layout), launch, num_warps=launch.warps,
+        int(causal), skip, describe(target, layout),
     )  # fmt: skip
+    if two_pass.suits(layout, q.dtype, columns):
+        runs = two_pass_dense.CHUNK_RUNS
+        scratch = two_pass.new_scratch(q, plan.workers * runs, columns)
+        constants = launch.columns, runs, two_pass.pins(target)
+        two_pass_dense.attend[grid](*arguments, scratch, *constants, num_warps=launch.warps)
+    else:
+        _dense[grid](*arguments, launch, num_warps=launch.warps)
     splits.merge(partials, plan, out, lse, empty)
     return out, lse
 
@@ -98,8 +115,8 @@ def sparse_attention(
     empty: float,
 ) -> tuple[Tensor, Tensor]:
     (tokens, heads, _), picks = q.shape, slots.shape[1]
-    if two_pass.covers(target, layout, q, picks):
-        return two_pass.sparse_attention(target, q, rows, layout, slots, scale, peaks, empty)
+    if two_pass_sparse.covers(target, layout, q, picks):
+        return two_pass_sparse.sparse_attention(target, q, rows, layout, slots, scale, peaks, empty)
     launch = settings(target, layout, q.dtype, heads)
     pieces, share = splits.even_splits(tokens, picks, _workers(target, launch, heads) if peaks is None else 1)
     out = q.new_empty(tokens, heads, layout.latent)

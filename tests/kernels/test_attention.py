@@ -9,7 +9,7 @@ import torch
 
 from latentserve.kernels import prefill
 from latentserve.kernels.layout import RowLayout
-from latentserve.kernels.portable import two_pass
+from latentserve.kernels.portable import two_pass_dense, two_pass_sparse
 from latentserve.kernels.rows import read_rows, write_rows
 from latentserve.kernels.target import SHARED_MEMORY, Path, Target, find_target
 from tests.kernels.attention_cases import (
@@ -112,12 +112,12 @@ def test_other_row_widths(anywhere, case):
     anywhere(check_shape, *case)
 
 
-def check_options(target, device, dtype, causal, skip):
+def check_options(target, device, dtype, causal, skip, heads=4):
     torch.manual_seed(0)
     cache = fill_cache(FP8_ROWS, [1, 2, 65, 321], device)
     if skip:
         cache.rows[cache.table[:, 0].long(), 0] = POISON
-    q = random_query(FP8_ROWS, dtype, device, 4, 3, 4)
+    q = random_query(FP8_ROWS, dtype, device, 4, 3, heads)
     out, lse = dense(target, q, cache, causal=causal, skip=skip, empty=torch.inf)
     assert not lse.isneginf().any()
     assert_right((out, lse.where(lse != torch.inf, -torch.inf)), exact_dense(q, cache, causal, skip))
@@ -156,13 +156,25 @@ def test_holes_anywhere_count_for_nothing(anywhere, storage, picks):
 
 def check_in_two_passes(target, device, check, *args):
     """A small GPU is full with few tokens, and a small buffer holds only some of them at a time."""
-    with mock.patch.object(two_pass, "BUFFER_BYTES", 100_000):
+    with (
+        mock.patch.object(two_pass_sparse, "BUFFER_BYTES", 100_000),
+        mock.patch.object(two_pass_dense, "CHUNK_RUNS", 1),
+    ):
         check(replace(target, path=Path.PORTABLE, multiprocessors=2), device, *args)
 
 
-@pytest.mark.parametrize("case", [(FP16, E4M3, 150, 70), (FP16, None, 37, 40)], ids=str)
-def test_many_heads_take_two_passes(everywhere, case):
-    everywhere(check_in_two_passes, check_holes, *case)
+@pytest.mark.parametrize(
+    "case",
+    [
+        (check_holes, FP16, E4M3, 150, 70),
+        (check_holes, FP16, None, 37, 40),
+        (check_options, FP16, True, 1, 12),
+        (check_shape, FP16, E4M3, 70, 2, (128, 16)),
+    ],
+    ids=lambda case: "-".join([case[0].__name__, *map(str, case[1:])]),
+)
+def test_many_columns_take_two_passes(everywhere, case):
+    everywhere(check_in_two_passes, *case)
 
 
 def test_two_passes_keep_their_accuracy(on_gpu):
