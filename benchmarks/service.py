@@ -50,8 +50,10 @@ class Probe:
 
     async def decode(self, batch: int, context: int) -> str:
         """The mean step, from when every stream is past its prompt."""
-        streams = [Stream() for _ in range(batch)]
-        tasks = [asyncio.create_task(self._read(self._prompt(context), None, s)) for s in streams]
+        prompts, streams = [self._prompt(context) for _ in range(batch)], [Stream() for _ in range(batch)]
+        for prompt in prompts:  # into the cache, so that no stream runs far ahead of the last prompt
+            await self._read(prompt, 2, Stream())
+        tasks = [asyncio.create_task(self._read(p, None, s)) for p, s in zip(prompts, streams, strict=True)]
 
         async def count_when(condition: Callable[[], bool]) -> tuple[float, int]:
             while not condition():
