@@ -11,4 +11,4 @@ from triton.experimental.gluon import language as gl
 @gluon.jit
 def meet() -> None:
     """Every role calls this once, the fetcher when the barriers are ready."""
-    gl.inline_asm_elementwise("bar.sync 15, 384; mov.b32 $0, 0;", "=r", [], gl.int32, is_pure=False, pack=1)
+    gl.inline_asm_elementwise("barrier.sync 15, 384; mov.b32 $0, 0;", "=r", [], gl.int32, is_pure=False, pack=1)
