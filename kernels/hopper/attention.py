@@ -12,20 +12,13 @@ import torch
 from torch import Tensor
 from triton import cdiv
 
-from latentserve.kernels.hopper.nvrtc import Kernel, compile_cubin
+from latentserve.kernels.hopper.nvrtc import TYPES, Kernel, compile_cubin
 from latentserve.kernels.layout import RowLayout
 from latentserve.kernels.portable.splits import Plan, even_splits, merge, new_partials, plan_splits
 from latentserve.kernels.target import Target
 
 BLOCKS = {16: ("few_heads.cu", 384), 32: ("few_heads.cu", 384), 64: ("many_heads.cu", 512)}
 """By the columns in a block: its source and its threads."""
-SHARED_BYTES = 232_448
-TYPES = {
-    torch.float16: "f16",
-    torch.bfloat16: "bf16",
-    torch.float8_e4m3fn: "e4m3",
-    torch.float8_e5m2: "e5m2",
-}
 
 
 class Arguments(ctypes.Structure):
@@ -146,7 +139,6 @@ def compile_variant(block: int, dtype: torch.dtype, storage: torch.dtype, sparse
         "QUERY_TYPE": TYPES[dtype],
         "STORAGE_TYPE": TYPES[storage],
         "SPARSE": int(sparse),
-        "SHARED_BYTES": SHARED_BYTES,
     }
     return compile_cubin(Path(__file__).with_name(BLOCKS[block][0]), macros)
 
@@ -156,4 +148,4 @@ def _kernel(
     device: torch.device, block: int, dtype: torch.dtype, storage: torch.dtype, sparse: bool
 ) -> Kernel:
     cubin, _ = compile_variant(block, dtype, storage, sparse)
-    return Kernel(cubin, "attend", device, BLOCKS[block][1], SHARED_BYTES)
+    return Kernel(cubin, "attend", device, BLOCKS[block][1])

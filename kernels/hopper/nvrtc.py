@@ -1,11 +1,29 @@
 """Compiling CUDA C++ at run time and launching it. NVRTC and its bindings come with torch's CUDA build."""
 
 import ctypes
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 import torch
 from cuda.bindings import driver, nvrtc
+
+from latentserve.kernels.target import SHARED_MEMORY
+
+SHARED_BYTES = SHARED_MEMORY[90]
+"""Every kernel's block fills a multiprocessor."""
+TYPES = {
+    torch.float16: "f16",
+    torch.bfloat16: "bf16",
+    torch.float8_e4m3fn: "e4m3",
+    torch.float8_e5m2: "e5m2",
+    torch.float32: "f32",
+}
+"""`Type` in ptx.cuh."""
+
+
+class TensorMap(ctypes.Structure):
+    _fields_ = (("opaque", ctypes.c_uint64 * 16),)
 
 
 def _checked(result: tuple[Any, ...]) -> Any:
@@ -18,7 +36,7 @@ def _checked(result: tuple[Any, ...]) -> Any:
 def compile_cubin(source: Path, macros: dict[str, object]) -> tuple[bytes, str]:
     """The sm_90a machine code, and the compiler's report on registers and spills. Needs no GPU."""
     options = ["-arch=sm_90a", "-std=c++17", "--ptxas-options=-v", f"-I{source.parent}"]
-    options += [f"-D{name}={value}" for name, value in macros.items()]
+    options += [f"-D{name}={value}" for name, value in {**macros, "SHARED_BYTES": SHARED_BYTES}.items()]
     program = _checked(nvrtc.nvrtcCreateProgram(source.read_bytes(), source.name.encode(), 0, [], []))
     try:
         (status,) = nvrtc.nvrtcCompileProgram(program, len(options), [option.encode() for option in options])
@@ -34,13 +52,34 @@ def compile_cubin(source: Path, macros: dict[str, object]) -> tuple[bytes, str]:
         nvrtc.nvrtcDestroyProgram(program)
 
 
+@lru_cache(1024)
+def tensor_map(
+    start: int, sizes: tuple[int, ...], strides: tuple[int, ...], box: tuple[int, ...]
+) -> TensorMap:
+    """Lets the copy engine fetch boxes of bytes in the 128-byte swizzle. The innermost dimension is first."""
+    described = _checked(
+        driver.cuTensorMapEncodeTiled(
+            driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT8,
+            len(sizes),
+            start,
+            list(map(driver.cuuint64_t, sizes)),
+            list(map(driver.cuuint64_t, strides)),
+            list(map(driver.cuuint32_t, box)),
+            [driver.cuuint32_t(1)] * len(sizes),
+            driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+            driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
+            driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+            driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+        )
+    )
+    return TensorMap.from_buffer_copy(ctypes.string_at(described.getPtr(), ctypes.sizeof(TensorMap)))
+
+
 class Kernel:
     """A kernel on one device, whose only parameter is a struct."""
 
-    def __init__(
-        self, cubin: bytes, name: str, device: torch.device, threads: int, shared_bytes: int
-    ) -> None:
-        self._device, self._threads, self._shared_bytes = device, threads, shared_bytes
+    def __init__(self, cubin: bytes, name: str, device: torch.device, threads: int) -> None:
+        self._device, self._threads = device, threads
         # Torch works in the primary context, but a thread that has not called CUDA yet has no current one.
         self._context = _checked(driver.cuDevicePrimaryCtxRetain(_checked(driver.cuDeviceGet(device.index))))
         _checked(driver.cuCtxPushCurrent(self._context))
@@ -48,7 +87,7 @@ class Kernel:
             self._module = _checked(driver.cuModuleLoadData(cubin))
             self._function = _checked(driver.cuModuleGetFunction(self._module, name.encode()))
             limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-            _checked(driver.cuFuncSetAttribute(self._function, limit, shared_bytes))
+            _checked(driver.cuFuncSetAttribute(self._function, limit, SHARED_BYTES))
         finally:
             driver.cuCtxPopCurrent()
 
@@ -56,7 +95,7 @@ class Kernel:
         """Queue it on torch's current stream, which may be capturing a graph."""
         stream = driver.CUstream(torch.cuda.current_stream(self._device).cuda_stream)
         parameters = ctypes.c_void_p(ctypes.addressof(arguments))
-        shape = (*grid, 1, self._threads, 1, 1, self._shared_bytes)
+        shape = (*grid, 1, self._threads, 1, 1, SHARED_BYTES)
         _checked(driver.cuCtxPushCurrent(self._context))
         try:
             _checked(driver.cuLaunchKernel(self._function, *shape, stream, ctypes.addressof(parameters), 0))

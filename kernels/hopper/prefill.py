@@ -19,7 +19,6 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 )
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
-from latentserve.kernels.hopper import roles
 from latentserve.kernels.prefill import State
 from latentserve.kernels.target import Target
 
@@ -109,6 +108,16 @@ def _new_ring(source: tma.tensor_descriptor, STRIPS: gl.constexpr) -> gl.tuple:
 
 
 @gluon.jit
+def _meet() -> None:
+    """Every role calls this once, the producer when it has set the barriers up.
+
+    racecheck reports a race in Triton's own code if that is done before the roles are given out, or if
+    the producer has fewer than four warps.
+    """
+    gl.inline_asm_elementwise("barrier.sync 15, 384; mov.b32 $0, 0;", "=r", [], gl.int32, False, pack=1)
+
+
+@gluon.jit
 def _produce(
     q: tma.tensor_descriptor, k: tma.tensor_descriptor, v: tma.tensor_descriptor,
     q_column: gl.tensor, k_column: gl.tensor, v_column: gl.tensor, queries: gl.shared_memory_descriptor,
@@ -124,7 +133,7 @@ def _produce(
     for i in gl.static_range(2 * STRIPS):
         corner = [first + i // STRIPS * HALF, q_column + i % STRIPS * STRIP]
         tma.async_copy_global_to_shared(q, corner, ready, queries.index(i))
-    roles.meet()
+    _meet()
     for step in range(steps):
         _fetch(k, step * TILE, k_column, keys, step)
         _fetch(v, step * TILE, v_column, values, step)
@@ -179,7 +188,7 @@ def _consume(
     top = gl.full([HALF], -1e30, gl.float32, gl.SliceLayout(1, SCORES))  # finite, for queries that see no key
     total = gl.zeros_like(top)
     mixed = gl.zeros([HALF, VALUE], gl.float32, MIXED)
-    roles.meet()
+    _meet()
     mbarrier.wait(ready, 0)
     scores = warpgroup_mma_wait(0, (_start_scores(queries, keys, 0, half),))
     _free(keys, 0)

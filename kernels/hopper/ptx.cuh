@@ -50,6 +50,7 @@ INLINE void fence_for_tensor_cores() { asm volatile("fence.proxy.async.shared::c
 INLINE void meet(int point, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(point), "r"(threads) : "memory");
 }
+INLINE void meet_cluster() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
 
 // The next kernel may start, if it was launched so, and waits on the device for this one's results.
 INLINE void admit_next_kernel() { asm volatile("griddepcontrol.launch_dependents;"); }
@@ -68,6 +69,16 @@ struct Barrier {
   INLINE void arrive() {
     __syncwarp();
     if (lane() == 0) publish();
+  }
+  // The same, in each block of a cluster of two.
+  INLINE void arrive_in_both() {
+    __syncwarp();
+    if (lane() < 2)
+      asm volatile(
+          "{.reg .b32 at; mapa.shared::cluster.u32 at, %0, %1;"
+          "mbarrier.arrive.shared::cluster.b64 _, [at];}" ::"r"(address(this)),
+          "r"(lane())
+          : "memory");
   }
   // One arrival, which counts once the copy engine has delivered this many bytes.
   INLINE void expect(u32 bytes) {
@@ -96,6 +107,17 @@ struct Barrier {
 INLINE void copy_async(u32 to, const char* from) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to), "l"(from) : "memory");
 }
+// From one of the rows at `from`. For a negative row it reads nothing and writes zeros.
+INLINE void copy_or_clear_async(u32 to, const char* from, int row, int stride) {
+  asm volatile(
+      "{.reg .pred p; .reg .b64 at; setp.lt.s32 p, %2, 0; mad.wide.s32 at, %2, %3, %1;"
+      "cp.async.cg.shared.global [%0], [at], 16, p;}" ::"r"(to),
+      "l"(from), "r"(row), "r"(stride)
+      : "memory");
+}
+INLINE void copy_float_async(float* to, const float* from) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(address(to)), "l"(from) : "memory");
+}
 // By the copy engine, which holds up no thread however busy the memory is. What is read once leaves the
 // L2 cache first. The rest must take no hint, as even the normal one costs a quarter of the cache's speed.
 INLINE void copy_bulk(u32 to, const char* from, u32 bytes, Barrier& landed, bool read_once) {
@@ -109,6 +131,25 @@ INLINE void copy_bulk(u32 to, const char* from, u32 bytes, Barrier& landed, bool
     asm volatile(COPY " [%0], [%1], %2, [%3];" ::OPERANDS : "memory");
 #undef COPY
 #undef OPERANDS
+}
+// From `tensor_map` in nvrtc.py.
+struct alignas(64) TensorMap {
+  char opaque[128];
+};
+// The box of a five-dimensional map that starts at these places in its innermost and outermost dimensions.
+// It may go to the same place in BOTH blocks of a cluster, and then counts at the same barrier in each.
+template <bool BOTH>
+INLINE void copy_box(u32 to, const TensorMap& map, int inner, int outer, Barrier& landed) {
+#define ISSUE(option, blocks)                                                                       \
+  asm volatile("cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes" option \
+               " [%0], [%1, {%2, 0, 0, 0, %3}], [%4]" blocks ";" ::"r"(to),                         \
+               "l"(&map), "r"(inner), "r"(outer), "r"(address(&landed))                             \
+               : "memory")
+  if constexpr (BOTH)
+    ISSUE(".multicast::cluster", ", 3");
+  else
+    ISSUE("", "");
+#undef ISSUE
 }
 INLINE void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 INLINE void prefetch_line_to_l2(const char* from) { asm volatile("prefetch.global.L2 [%0];" ::"l"(from)); }
@@ -159,7 +200,7 @@ INLINE void load_matrices(u32 (&m)[4], u32 from) {
 
 // Numbers. A u32 holds a pair of 16-bit values, the first in its low half.
 
-enum class Type { f16, bf16, e4m3, e5m2 };
+enum class Type { f16, bf16, e4m3, e5m2, f32 };
 
 template <Type T>
 INLINE u32 pack(float first, float second) {
@@ -173,6 +214,14 @@ INLINE u32 pack(float first, float second) {
 template <Type T>
 INLINE u32 pack(float2 v) {
   return pack<T>(v.x, v.y);
+}
+INLINE u32 pack_e4m3(const float* four) {
+  u32 codes;
+  asm("{.reg .b16 a, b; cvt.rn.satfinite.e4m3x2.f32 a, %2, %1; cvt.rn.satfinite.e4m3x2.f32 b, %4, %3;"
+      "mov.b32 %0, {a, b};}"
+      : "=r"(codes)
+      : "f"(four[0]), "f"(four[1]), "f"(four[2]), "f"(four[3]));
+  return codes;
 }
 template <Type T>
 INLINE float2 unpack(u32 pair) {
@@ -276,6 +325,26 @@ INLINE void multiply_transposed(float (&d)[32], u32 a, u32 b, bool add) {
       ISSUE("f16");
     else
       ISSUE("bf16");
+#undef ISSUE
+  }
+}
+
+// d[64, 128] = (add ? d : 0) + a b^T, over 128 bytes of each row. a[k] is from `load_matrices`, and b two blocks.
+template <Type T>
+INLINE void multiply_transposed(float (&d)[64], const u32 (&a)[4][4], u32 b, bool add) {
+  UNROLLED (int k = 0; k < 4; ++k) {
+#define ISSUE(depth, type, transpose_b)                                                                    \
+  asm volatile("{.reg .b64 b; .reg .pred p; mov.b64 b, {%68, 0x40000040}; setp.ne.b32 p, %69, 0;"          \
+               "wgmma.mma_async.sync.aligned.m64n128" depth ".f32." type "." type " {" FIRST_64            \
+               "}, {%64,%65,%66,%67}, b, p, 1, 1" transpose_b ";}"                                         \
+               : ACC32(0), ACC32(32)                                                                       \
+               : "r"(a[k][0]), "r"(a[k][1]), "r"(a[k][2]), "r"(a[k][3]), "r"(b + 2 * k), "r"(int(add || k)))
+    if constexpr (T == Type::e4m3)
+      ISSUE("k32", "e4m3", "");
+    else if constexpr (T == Type::f16)
+      ISSUE("k16", "f16", ", 0");
+    else
+      ISSUE("k16", "bf16", ", 0");
 #undef ISSUE
   }
 }

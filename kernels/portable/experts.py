@@ -14,7 +14,7 @@ from latentserve.kernels.portable.matmul import Groups, matmul
 from latentserve.kernels.portable.matmul_tiles import choose_tile
 from latentserve.kernels.portable.widen import WORTHWHILE_TOKENS, widen
 from latentserve.kernels.target import Target
-from latentserve.kernels.weights import Int4Weight, Weight, select_experts
+from latentserve.kernels.weights import Fp8Weight, Int4Weight, Weight, select_experts
 
 GROUP_BLOCK = 512
 WIDENED_VALUES = 1 << 28
@@ -75,9 +75,13 @@ def expert_mlp(
     groups = group_pairs(picks, held)
     # Half as many again as the mean, since a second tile would read the weights again.
     busy = min(len(x), triton.cdiv(3 * pairs, 2 * among))
-    inner, parts = x.new_empty(pairs, 1, width), x.new_empty(pairs, 1, hidden, dtype=out_dtype)
-    _multiply(target, x, gate_up, inner, groups, busy)
-    _multiply(target, inner[:, 0], down, parts, groups, busy)
+    parts = x.new_empty(pairs, 1, hidden, dtype=out_dtype)
+    if isinstance(down, Fp8Weight) and (hopper := tuned(target, "grouped_matmul", x, (gate_up, down), busy)):
+        hopper.fp8_mlp(target, x, gate_up, down, parts, groups)
+    else:
+        inner = x.new_empty(pairs, 1, width)
+        _multiply(target, x, gate_up, inner, groups, busy)
+        _multiply(target, inner[:, 0], down, parts, groups, busy)
     return combine(parts.view(*picks.shape, hidden), out_dtype, picks, weights, held, add)
 
 
@@ -89,7 +93,7 @@ def _multiply(target: Target, x: Tensor, weight: Weight, out: Tensor, groups: Gr
         for some in (slice(start, start + step) for start in range(0, experts, step)):
             theirs = Groups(groups.pairs[some], groups.counts[some])
             _multiply(target, x, widen(select_experts(weight, some), x.dtype), out, theirs, busy)
-    elif hopper := tuned(target, "grouped_matmul", x, weight, busy):
+    elif isinstance(weight, Tensor) and (hopper := tuned(target, "grouped_matmul", x, (weight,), busy)):
         hopper.matmul(target, x, weight, out, groups)
     else:
         matmul(target, x, weight, out, choose_tile(target, weight, x.itemsize, busy), groups)

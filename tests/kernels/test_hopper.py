@@ -25,6 +25,9 @@ VARIANTS = [
     for sparse in (False, True)
     for block in hopper_attention.BLOCKS
 ]
+MATMULS = [(dtype, dtype, True) for dtype in (E4M3, BF16, FP16)]
+MATMULS += [(dtype, out, False) for out in (BF16, FP16) for dtype in (E4M3, out)]
+MATMULS += [(dtype, FP32, False) for dtype in (E4M3, BF16, FP16)]
 
 
 @pytest.fixture
@@ -36,9 +39,18 @@ def hopper():
     return target
 
 
-@pytest.mark.parametrize("variant", sample(VARIANTS, 3), ids=str)
-def test_attention_compiles_with_its_accumulators_in_registers(variant):
-    cubin, report = hopper_attention.compile_variant(*variant)
+@pytest.mark.parametrize(
+    ("module", "variant"),
+    [
+        *(
+            pytest.param(hopper_attention, variant, id=f"attention{variant}")
+            for variant in sample(VARIANTS, 3)
+        ),
+        *(pytest.param(grouped_matmul, variant, id=f"matmul{variant}") for variant in sample(MATMULS, 2)),
+    ],
+)
+def test_kernels_compile_with_their_accumulators_in_registers(module, variant):
+    cubin, report = module.compile_variant(*variant)
     assert cubin.startswith(b"\x7fELF")
     # ptxas only remarks on serialised matrix instructions or an ignored register split, and carries on.
     assert "Performance Loss" not in report
@@ -75,12 +87,20 @@ def test_prefill_compiles_and_fits_shared_memory(widths):
         prefill.attend(replace(target, path=Path.HOPPER), q, k, v, 0.1, causal=True)
 
 
-@pytest.mark.parametrize("kind", sample(["fp8", "plain"]))
-def test_experts_compile_and_fit_shared_memory(kind):
-    x, gate_up, *rest = test_matmuls.expert_inputs("cpu", BF16, kind, 400, 256, 128)
-    assert grouped_matmul.covers(x, gate_up, len(x))
-    with compiling(90) as target:
-        expert_mlp(replace(target, path=Path.HOPPER), x, gate_up, *rest)
+@pytest.mark.parametrize(
+    ("dtype", "kind", "tokens", "hidden", "covered"),
+    [
+        (BF16, "fp8", 400, 256, True),
+        (FP16, "plain", 400, 256, True),
+        (BF16, "plain", 128, 256, False),
+        (BF16, "fp8", 400, 384, False),
+        (FP32, "plain", 400, 256, False),
+        (BF16, "awq-128", 400, 256, False),
+    ],
+)
+def test_experts_leave_what_they_cannot_tile_to_the_portable_kernel(dtype, kind, tokens, hidden, covered):
+    x, gate_up, down, *_ = test_matmuls.expert_inputs("cpu", dtype, kind, tokens, hidden, 128)
+    assert grouped_matmul.covers(x, (gate_up, down), tokens) == covered
 
 
 @pytest.mark.gpu
@@ -129,3 +149,21 @@ def test_prefill_equals_the_twin(hopper, case):
 )
 def test_experts_equal_the_twin(hopper, dtype, kind):
     test_matmuls.check_chain(hopper, "cuda", test_matmuls.mixture, dtype, kind, 1701, 2048, 1408, 8, 10)
+
+
+def uneven_mixture(target, device, dtype, kind):
+    """Experts with no token, one, whole tiles and an odd number of them. Three strips leave a tile over."""
+    counts = torch.tensor([0, 1, 128, 0, 0, 129, 65, 640, 700, 0], device=device)
+    x, gate_up, down, _, weights = test_matmuls.expert_inputs(device, dtype, kind, 700, 768, 384, len(counts))
+    chosen = torch.rand(700, len(counts), generator=torch.Generator().manual_seed(0)).argsort(0).to(device)
+    picks = torch.arange(len(counts), device=device).where(chosen < counts, -1).int()
+    assert grouped_matmul.covers(x, (gate_up, down), len(x))
+    return (expert_mlp(target, x, gate_up, down, picks, weights[:, :1].repeat(1, len(counts))),)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("multiprocessors", [3, 78])
+@pytest.mark.parametrize(("kind", "tolerance"), [("plain", 4 * test_matmuls.ROUNDING[BF16]), ("fp8", 4e-2)])
+def test_experts_may_have_any_share_of_the_tokens(hopper, multiprocessors, kind, tolerance):
+    target = replace(hopper, multiprocessors=multiprocessors)
+    test_matmuls.agrees(target, "cuda", uneven_mixture, BF16, kind, tolerance=tolerance)
