@@ -143,9 +143,11 @@ def mix(
     for offset in tl.range(0, source[2] - source[1], STEP, num_stages=5):  # slots, then rows: two steps ahead
         slot, present = _slots(source, offset + tl.arange(0, STEP), SPARSE)
         run = at + offset // RUN * stride
-        factor = decay(tl.load(tops + run, real, LOWEST), top).to(dtype)
+        factor = decay(tl.load(tops + run, real, LOWEST), top)
+        if dtype == tl.bfloat16:  # fp16 lacks the range for it
+            factor = factor.to(dtype)
         within = tl.multiple_of(offset - offset // RUN * RUN, STEP)
-        shares = load_tile(weights + run * RUN + within, real, STEP, STEP) * factor[:, None]
+        shares = (load_tile(weights + run * RUN + within, real, STEP, STEP) * factor[:, None]).to(dtype)
         mixed = tl.dot(shares, _channels(rows, slot, present, start, dtype, SCALE_TILE, ROW, PIN), mixed)
     return mixed
 

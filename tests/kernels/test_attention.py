@@ -1,5 +1,6 @@
 """Absorbed attention against float64: the twin, the interpreter, and every variant that a GPU runs."""
 
+import math
 from dataclasses import replace
 from functools import partial
 from unittest import mock
@@ -154,11 +155,24 @@ def test_holes_anywhere_count_for_nothing(anywhere, storage, picks):
     anywhere(check_holes, BF16, storage, picks)
 
 
+def check_sink(target, device):
+    """The first row has next to no value and 2^25 times the weight of any other. The others still count."""
+    layout = RowLayout(128, 16, FP16)
+    cache = fill_cache(layout, [1400], device)
+    values = 8 + torch.randn(1400, 144, device=device).half()
+    values[0], values[:, 128:], values[0, 128] = 1e-3, 0, 8
+    cache.values[0] = values.double()
+    cache.rows.view(-1, layout.row_bytes)[cache.slots[0]] = values.view(torch.uint8)
+    q = torch.zeros(1, 1, 40, 144, dtype=FP16, device=device)
+    q[..., 128] = 25.1 * math.log(2) / 8 / scale_of(layout)
+    assert_right(dense(target, q, cache), exact_dense(q, cache))
+
+
 def check_in_two_passes(target, device, check, *args):
     """A small GPU is full with few tokens, and a small buffer holds only some of them at a time."""
     with (
         mock.patch.object(two_pass_sparse, "BUFFER_BYTES", 100_000),
-        mock.patch.object(two_pass_dense, "CHUNK_RUNS", 1),
+        mock.patch.object(two_pass_dense, "CHUNK_RUNS", 2),
     ):
         check(replace(target, path=Path.PORTABLE, multiprocessors=2), device, *args)
 
@@ -170,6 +184,7 @@ def check_in_two_passes(target, device, check, *args):
         (check_holes, FP16, None, 37, 40),
         (check_options, FP16, True, 1, 12),
         (check_shape, FP16, E4M3, 70, 2, (128, 16)),
+        (check_sink,),
     ],
     ids=lambda case: "-".join([case[0].__name__, *map(str, case[1:])]),
 )
