@@ -217,4 +217,5 @@ def _experts(
     x, shares = _normal(dtype, device, tokens, 256), _normal(torch.float32, device, tokens, 2)
     gate_up, down = (_two_matrices(dtype, kind, device, 256, depth) for depth in (256, 128))
     picks = torch.arange(2, dtype=torch.int32, device=device).repeat(tokens, 1)
-    return (experts.expert_mlp(target, x, gate_up, down, picks, shares),)
+    residual = torch.float32 if dtype == torch.float16 else dtype
+    return (experts.expert_mlp(target, x, gate_up, down, picks, shares, out_dtype=residual),)
