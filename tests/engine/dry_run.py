@@ -1,6 +1,7 @@
 """A GPU worker's runner on the meta device. Nothing runs, but kernel variants and memory are counted."""
 
 import weakref
+from functools import partial
 from types import SimpleNamespace
 
 import torch
@@ -14,7 +15,7 @@ from latentserve.engine import readback
 from latentserve.engine.grammar import Grammars
 from latentserve.engine.graphs import Graphs
 from latentserve.engine.runner import Runner
-from latentserve.kernels.hopper import attention
+from latentserve.kernels.hopper import attention, grouped_matmul, nvrtc
 from latentserve.model_spec import read_spec
 from latentserve.models import load
 from latentserve.models.dummy import DummyWeights
@@ -34,8 +35,8 @@ def dry_runner(monkeypatch, folder, target, limits):
     def compile_triton(kernel, key, *_):
         variants.add((f"{kernel.module}.{kernel.__name__}", key))
 
-    def compile_cuda(*key):
-        variants.add(("hopper.attention", key))
+    def compile_cuda(name, *key):
+        variants.add((name, key))
         return SimpleNamespace(launch=lambda grid, arguments: None)
 
     def capture(graphs, parts, sizes):
@@ -47,7 +48,9 @@ def dry_runner(monkeypatch, folder, target, limits):
 
     monkeypatch.setattr(driver, "_active", absent_gpu)
     monkeypatch.setattr(JITFunction, "_do_compile", compile_triton)
-    monkeypatch.setattr(attention, "_kernel", compile_cuda)
+    for module in attention, grouped_matmul:
+        monkeypatch.setattr(module, "_kernel", partial(compile_cuda, module.__name__))
+    monkeypatch.setattr(grouped_matmul, "tensor_map", lambda *box: nvrtc.TensorMap())
     monkeypatch.setattr(Graphs, "capture", capture)
     monkeypatch.setattr(torch, "from_numpy", lambda array: from_numpy(array).to(META))
     monkeypatch.setattr(readback, "download", lambda tensor: torch.zeros_like(tensor, device="cpu"))

@@ -6,6 +6,7 @@ import grpc
 import psutil
 import pytest
 
+from latentserve import token_ids
 from latentserve.proto import worker_pb2, worker_pb2_grpc
 from latentserve.security import SECRET_KEY
 from tests.certificates import make_certificates
@@ -77,10 +78,11 @@ def test_prompts_and_secrets_stay_out_of_logs_and_redis_and_under_tls_off_the_wi
             told = "\n".join(itertools.takewhile(lambda command: "the end" not in command, commands))
         assert "SADD" in told and fields["request_id"] not in told
         private = ["efghefgh", "101, 102", "101,102", "gfgggh", answer.text, "tenants-salt", "stop-string"]
+        private += ["e\0\0\0f", r"e\x00\x00\x00f", r"e\000\000\000f"]  # packed, raw or escaped
         for text in (*private, "cluster-secret-0123"):
             assert text not in told and text not in rig.logs
         assert "redis-password" not in rig.logs
-        assert (b"efghefgh" in wire) is not encrypted
+        assert (token_ids.to_bytes(prompt) in wire) is not encrypted
         if encrypted:
             ca = grpc.ssl_channel_credentials((tmp_path / "ca.pem").read_bytes())
             for channel in (

@@ -155,6 +155,7 @@ def test_fp16_inputs_may_sum_past_the_range_of_fp16(everywhere, kind):
         (BF16, "fp8", 2),
         (BF16, "ue8m0", 701),
         (BF16, "awq-128", 2),
+        (BF16, "int4-32", 16),
         (BF16, "int4-32", 100),
         (BF16, "awq-128", 701),
     ],
@@ -190,10 +191,12 @@ def test_one_graph_serves_any_picks(on_gpu):
 
 @pytest.mark.parametrize(
     ("dtype", "kind", "tokens"),
-    sample([*itertools.product([BF16], FORMATS, [400, 200, 40, 2]), *itertools.product([F16], FORMATS, [2])]),
+    sample(
+        [*itertools.product([BF16], FORMATS, [400, 200, 40, 2]), *itertools.product([F16], FORMATS, [12])]
+    ),
     ids=str,
 )
 def test_compiles(compile_target, dtype, kind, tokens):
     expert_mlp(compile_target, *expert_inputs("cpu", dtype, kind, tokens, 1024, 1024, 2, 3))
-    if tokens == 2:
+    if tokens <= 16:
         gated(compile_target, "cpu", dtype, kind, tokens, 64, 2048)

@@ -61,7 +61,7 @@ def test_every_draft_matches_after_a_cached_prefix_rejections_and_preemption(
         outcome = runner.launch(flight.batch, lambda planes, event: None).collect(lambda: None)
         held.add(sequences[1].held)
         for row, seat in enumerate(flight.batch.decodes):
-            tokens = flight.sequences[seat].tokens + [token.id for token in outcome.tokens[seat]]
+            tokens = [*flight.sequences[seat].tokens, *(token.id for token in outcome.tokens[seat])]
             expected = oracle.draft_logits(tokens, [drafts[row] for drafts, _ in rounds[1:]])[-DRAFTS:]
             found = torch.stack([logits[row] for _, logits in rounds])
             torch.testing.assert_close(found, expected, atol=5e-5, rtol=0)
