@@ -16,7 +16,7 @@ struct Shared {
   Block x[STAGES][2], weights[STAGES][2][2];
   float x_scales[STAGES][TOKENS];
   float scales[STAGES][2];
-  Barrier loaded[STAGES], used[STAGES];
+  Barrier loaded[STAGES], used[STAGES], free_next_door[STAGES];
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
 extern __shared__ Shared shared_memory[];
@@ -46,7 +46,7 @@ INLINE void fetch_tiles(const Arguments& a) {
     for (int step = 0; step < a.steps; ++step, ++count) {
       u32 stage = count % STAGES;
       shared.used[stage].wait(count / STAGES - 1);
-      if (thread == 0) fetch_weights(a, tile, step, stage);
+      if (thread == 0) shared.free_next_door[stage].arrive_next_door();
       const char* from = a.x + step * STEP_BYTES + lane() % 8 * 16;
       u32 to = chunk_address(shared.x[stage], thread / 32 * 32 + lane() / 8, lane() % 8);
       UNROLLED (int i = 0; i < 8; ++i)
@@ -58,6 +58,11 @@ INLINE void fetch_tiles(const Arguments& a) {
                            a.scales + tile.row(a, thread % 2) / 128 * a.steps + step);
       }
       shared.loaded[stage].arrive_after_copies();
+      if (thread == 0) {
+        shared.free_next_door[stage].wait(count / STAGES);
+        fetch_weights(a, tile, step, stage);
+      }
+      __syncwarp();
     }
   }
   wait_for_copies();
@@ -77,7 +82,7 @@ INLINE void add_products(float (&sums)[2][64], u32 stage, int first) {
       float scale[2] = {x_scales[0] * shared.scales[stage][half], x_scales[8] * shared.scales[stage][half]};
       finish_products();
       pin(products);
-      if (half) shared.used[stage].arrive_in_both();
+      if (half) shared.used[stage].arrive();
       UNROLLED (int i = 0; i < 64; ++i) sums[half][i] = fmaf(products[i], scale[i / 2 % 2], sums[half][i]);
       pin(sums[half]);
     }
@@ -88,7 +93,7 @@ INLINE void add_products(float (&sums)[2][64], u32 stage, int first) {
       multiply_transposed<IN>(sums[half], x, descriptor(shared.weights[stage][half]), true);
     finish_products();
     pin(sums[0]), pin(sums[1]);
-    shared.used[stage].arrive_in_both();
+    shared.used[stage].arrive();
   }
 }
 
@@ -100,7 +105,7 @@ INLINE void multiply_tiles(const Arguments& a) {
     if (uniform(tile.first + first / 64 * 64 >= tile.count)) {
       for (int step = 0; step < a.steps; ++step, ++count) {
         shared.loaded[count % STAGES].wait(count / STAGES);
-        shared.used[count % STAGES].arrive_in_both();
+        shared.used[count % STAGES].arrive();
       }
       continue;
     }
@@ -120,7 +125,8 @@ extern "C" __global__ __launch_bounds__(384, 1) __cluster_dims__(2, 1, 1)
 void multiply_groups(const __grid_constant__ Arguments a) {
   if (threadIdx.x < STAGES) {
     shared.loaded[threadIdx.x].init(128 + 1);  // each fetching thread's copies, and the weights
-    shared.used[threadIdx.x].init(2 * 8);      // the multiplying warps of both blocks
+    shared.used[threadIdx.x].init(8);
+    shared.free_next_door[threadIdx.x].init(1);
     fence_for_tensor_cores();  // and for the copy engine
   }
   meet_cluster();

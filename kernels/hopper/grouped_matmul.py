@@ -42,7 +42,9 @@ def covers(x: Tensor, weights: tuple[Weight, ...], tokens: int) -> bool:
 
 def matmul(target: Target, x: Tensor, weight: Tensor, out: Tensor, groups: Groups) -> None:
     """As `matmul` in portable/matmul.py."""
-    _launch(target, x, weight.contiguous(), out, groups, Arguments(pairs_per_row=len(out) // len(x)))
+    _launch(
+        target, x, weight.contiguous(), out, out.dtype, groups, Arguments(pairs_per_row=len(out) // len(x))
+    )
 
 
 def fp8_mlp(
@@ -56,20 +58,21 @@ def fp8_mlp(
     first.x_scales, first.scales = scales.data_ptr(), gate_up.scales.data_ptr()
     second = Arguments(pairs_per_row=1, x_rows=pairs, scales=down.scales.data_ptr())
     first.out_scales = second.x_scales = inner_scales.data_ptr()
-    _launch(target, codes, gate_up.values, inner, groups, first)
-    _launch(target, inner, down.values, out, groups, second)
+    _launch(target, codes, gate_up.values, inner, x.dtype, groups, first)
+    _launch(target, inner, down.values, out, out.dtype, groups, second)
 
 
 def _launch(
-    target: Target, x: Tensor, weight: Tensor, out: Tensor, groups: Groups, arguments: Arguments
-) -> None:
-    """Fill in the arguments that every format has."""
+    target: Target, x: Tensor, weight: Tensor, out: Tensor, dtype: torch.dtype, groups: Groups,
+    arguments: Arguments,
+) -> None:  # fmt: skip
+    """Fill in the arguments that every format has. Results are rounded to `dtype`."""
     arguments.experts, arguments.height, depth = weight.shape
     arguments.weights, arguments.steps = _describe(weight), depth * weight.itemsize // STEP_BYTES
     arguments.x, arguments.out = x.data_ptr(), out.data_ptr()
     arguments.pairs, arguments.counts = groups.pairs.data_ptr(), groups.counts.data_ptr()
     arguments.tokens = groups.pairs.shape[1]
-    kernel = _kernel(x.device, x.dtype, out.dtype, out.shape[2] < weight.shape[1])
+    kernel = _kernel(x.device, x.dtype, dtype, out.shape[2] < weight.shape[1])
     kernel.launch((target.multiprocessors // 2 * 2, 1), arguments)  # whole clusters
 
 

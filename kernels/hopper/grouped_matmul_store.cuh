@@ -14,7 +14,11 @@ INLINE float silu(float x) { return __fdividef(x, 1 + fast_exp2(x * -1.44269504f
 // Divides a token's 128 values by their scale, as `quantise` in portable/activations.py does, and returns it.
 INLINE float rescale(float (&values)[32], bool ue8m0) {
   float largest = MIN_AMAX;
-  UNROLLED (int i = 0; i < 32; ++i) largest = fmaxf(largest, fabsf(values[i]));
+  UNROLLED (int i = 0; i < 32; i += 2) {
+    float2 rounded = unpack<OUT>(pack<OUT>(values[i], values[i + 1]));
+    values[i] = rounded.x, values[i + 1] = rounded.y;
+    largest = fmaxf(largest, fmaxf(fabsf(rounded.x), fabsf(rounded.y)));
+  }
   float scale = largest_of_four(largest) * (1 / 448.f);
   if (ue8m0) scale = __int_as_float((__float_as_int(scale) + 0x7fffff) & 0x7f800000);
   float inverse = __fdividef(1, scale);
@@ -23,7 +27,7 @@ INLINE float rescale(float (&values)[32], bool ue8m0) {
 }
 
 INLINE void store_eight(char* out, i64 at, const float* v) {
-  if constexpr (OUT == Type::e4m3) {
+  if constexpr (REQUANTISED) {
     *(uint2*)(out + at) = {pack_e4m3(v), pack_e4m3(v + 4)};
   } else if constexpr (OUT == Type::f32) {
     UNROLLED (int i = 0; i < 8; i += 4) *(float4*)(out + 4 * (at + i)) = {v[i], v[i + 1], v[i + 2], v[i + 3]};
@@ -40,7 +44,7 @@ INLINE void store_token(const Arguments& a, const float (&sums)[2][64], int pair
     float values[32];
     UNROLLED (int i = 0; i < 32; ++i)
       values[i] = GATED ? silu(sums[0][place_of<H>(i)]) * sums[1][place_of<H>(i)] : sums[half][place_of<H>(i)];
-    if constexpr (OUT == Type::e4m3) {
+    if constexpr (REQUANTISED) {
       float scale = rescale(values, a.ue8m0);
       if (pair >= 0 && lane() % 4 == 0) a.out_scales[(column / 128 + half) * a.out_rows + pair] = scale;
     }

@@ -4,6 +4,7 @@
 
 constexpr Type IN = Type::IN_TYPE, OUT = Type::OUT_TYPE;
 constexpr bool SCALED = IN == Type::e4m3;
+constexpr bool REQUANTISED = SCALED && GATED;  // the result is rounded to OUT, and then stored as FP8
 constexpr int TOKENS = 128, TILE_COLUMNS = GATED ? 128 : 256;
 
 // Mirrors `Arguments` in grouped_matmul.py.
@@ -15,7 +16,7 @@ struct Arguments {
   const int* pairs;       // `Groups`
   const int* counts;
   char* out;
-  float* out_scales;  // [width / 128, out_rows], if the result is FP8
+  float* out_scales;  // [width / 128, out_rows], if REQUANTISED
   int experts, tokens, height, steps, pairs_per_row, x_rows, out_rows;
   int ue8m0;  // of the result
 };

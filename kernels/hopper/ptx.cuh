@@ -70,15 +70,13 @@ struct Barrier {
     __syncwarp();
     if (lane() == 0) publish();
   }
-  // The same, in each block of a cluster of two.
-  INLINE void arrive_in_both() {
-    __syncwarp();
-    if (lane() < 2)
-      asm volatile(
-          "{.reg .b32 at; mapa.shared::cluster.u32 at, %0, %1;"
-          "mbarrier.arrive.shared::cluster.b64 _, [at];}" ::"r"(address(this)),
-          "r"(lane())
-          : "memory");
+  // One arrival at this barrier's counterpart in the other block of a cluster of two.
+  INLINE void arrive_next_door() {
+    asm volatile(
+        "{.reg .b32 at; mapa.shared::cluster.u32 at, %0, %1;"
+        "mbarrier.arrive.shared::cluster.b64 _, [at];}" ::"r"(address(this)),
+        "r"(~blockIdx.x % 2)
+        : "memory");
   }
   // One arrival, which counts once the copy engine has delivered this many bytes.
   INLINE void expect(u32 bytes) {

@@ -25,8 +25,7 @@ VARIANTS = [
     for sparse in (False, True)
     for block in hopper_attention.BLOCKS
 ]
-MATMULS = [(dtype, dtype, True) for dtype in (E4M3, BF16, FP16)]
-MATMULS += [(dtype, out, False) for out in (BF16, FP16) for dtype in (E4M3, out)]
+MATMULS = [(dtype, out, gated) for gated in (True, False) for out in (BF16, FP16) for dtype in (E4M3, out)]
 MATMULS += [(dtype, FP32, False) for dtype in (E4M3, BF16, FP16)]
 
 
