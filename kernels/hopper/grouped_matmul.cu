@@ -16,7 +16,7 @@ struct Shared {
   Block x[STAGES][2], weights[STAGES][2][2];
   float x_scales[STAGES][TOKENS];
   float scales[STAGES][2];
-  Barrier loaded[STAGES], used[STAGES], free_next_door[STAGES];
+  Barrier loaded[STAGES], used[STAGES];
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
 extern __shared__ Shared shared_memory[];
@@ -46,7 +46,7 @@ INLINE void fetch_tiles(const Arguments& a) {
     for (int step = 0; step < a.steps; ++step, ++count) {
       u32 stage = count % STAGES;
       shared.used[stage].wait(count / STAGES - 1);
-      if (thread == 0) shared.free_next_door[stage].arrive_next_door();
+      if (thread == 0) fetch_weights(a, tile, step, stage);
       const char* from = a.x + step * STEP_BYTES + lane() % 8 * 16;
       u32 to = chunk_address(shared.x[stage], thread / 32 * 32 + lane() / 8, lane() % 8);
       UNROLLED (int i = 0; i < 8; ++i)
@@ -58,14 +58,15 @@ INLINE void fetch_tiles(const Arguments& a) {
                            a.scales + tile.row(a, thread % 2) / 128 * a.steps + step);
       }
       shared.loaded[stage].arrive_after_copies();
-      if (thread == 0) {
-        shared.free_next_door[stage].wait(count / STAGES);
-        fetch_weights(a, tile, step, stage);
-      }
-      __syncwarp();
     }
   }
   wait_for_copies();
+}
+
+// Both blocks fetch into a stage, so both must hear that it is free.
+INLINE void release(u32 stage) {
+  shared.used[stage].publish();
+  if (lane() == 0) shared.used[stage].arrive_next_door();
 }
 
 // Adds a stage's products for a warpgroup's 64 tokens, and frees the stage. The tokens pass through registers:
@@ -82,7 +83,7 @@ INLINE void add_products(float (&sums)[2][64], u32 stage, int first) {
       float scale[2] = {x_scales[0] * shared.scales[stage][half], x_scales[8] * shared.scales[stage][half]};
       finish_products();
       pin(products);
-      if (half) shared.used[stage].arrive();
+      if (half) release(stage);
       UNROLLED (int i = 0; i < 64; ++i) sums[half][i] = fmaf(products[i], scale[i / 2 % 2], sums[half][i]);
       pin(sums[half]);
     }
@@ -93,7 +94,7 @@ INLINE void add_products(float (&sums)[2][64], u32 stage, int first) {
       multiply_transposed<IN>(sums[half], x, descriptor(shared.weights[stage][half]), true);
     finish_products();
     pin(sums[0]), pin(sums[1]);
-    shared.used[stage].arrive();
+    release(stage);
   }
 }
 
@@ -105,7 +106,7 @@ INLINE void multiply_tiles(const Arguments& a) {
     if (uniform(tile.first + first / 64 * 64 >= tile.count)) {
       for (int step = 0; step < a.steps; ++step, ++count) {
         shared.loaded[count % STAGES].wait(count / STAGES);
-        shared.used[count % STAGES].arrive();
+        release(count % STAGES);
       }
       continue;
     }
@@ -125,8 +126,7 @@ extern "C" __global__ __launch_bounds__(384, 1) __cluster_dims__(2, 1, 1)
 void multiply_groups(const __grid_constant__ Arguments a) {
   if (threadIdx.x < STAGES) {
     shared.loaded[threadIdx.x].init(128 + 1);  // each fetching thread's copies, and the weights
-    shared.used[threadIdx.x].init(8);
-    shared.free_next_door[threadIdx.x].init(1);
+    shared.used[threadIdx.x].init(256 + 8);    // this block's multiplying threads, and the other's warps
     fence_for_tensor_cores();  // and for the copy engine
   }
   meet_cluster();

@@ -61,7 +61,7 @@ struct Barrier {
   INLINE void init(int arrivals) {
     asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address(this)), "r"(arrivals) : "memory");
   }
-  // One arrival for this thread. Use it after stores of every lane: racecheck does not follow `arrive` there.
+  // One arrival for this thread. racecheck does not always see that `arrive` speaks for the other lanes.
   INLINE void publish() {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address(this)) : "memory");
   }
