@@ -1,9 +1,15 @@
 """Normalisation over the last dimension, in float32. Results take the weight's dtype."""
 
+import torch
 from torch import Tensor
 
 from latentserve.kernels.dispatch import implementation
 from latentserve.kernels.target import Target
+
+
+def residual_dtype(dtype: torch.dtype) -> torch.dtype:
+    """What layers add to the residual stream overflows fp16 in DeepSeek's models."""
+    return torch.float32 if dtype == torch.float16 else dtype
 
 
 def rms_norm(target: Target, x: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -14,7 +20,7 @@ def rms_norm(target: Target, x: Tensor, weight: Tensor, eps: float) -> Tensor:
 def add_rms_norm(target: Target, x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
     """Add x to the contiguous `residual` in place, and return the norm of the sum.
 
-    The three dtypes may differ: an fp16 model needs a float32 residual, or it overflows.
+    The three dtypes may differ: see `residual_dtype`.
     """
     return implementation(target, "norms").add_rms_norm(target, x, residual, weight, eps)
 

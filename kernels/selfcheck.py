@@ -13,6 +13,7 @@ from torch import Tensor
 from latentserve.errors import ConfigError
 from latentserve.kernels import attention, experts, indexer, linear, prefill, rows
 from latentserve.kernels.layout import KeyLayout, RowLayout
+from latentserve.kernels.norms import residual_dtype
 from latentserve.kernels.target import Path, Target
 from latentserve.kernels.twins.rows import pack
 from latentserve.kernels.weights import Fp8Weight, Int4Weight, Weight, pack_int4, select_experts
@@ -217,5 +218,4 @@ def _experts(
     x, shares = _normal(dtype, device, tokens, 256), _normal(torch.float32, device, tokens, 2)
     gate_up, down = (_two_matrices(dtype, kind, device, 256, depth) for depth in (256, 128))
     picks = torch.arange(2, dtype=torch.int32, device=device).repeat(tokens, 1)
-    residual = torch.float32 if dtype == torch.float16 else dtype
-    return (experts.expert_mlp(target, x, gate_up, down, picks, shares, out_dtype=residual),)
+    return (experts.expert_mlp(target, x, gate_up, down, picks, shares, out_dtype=residual_dtype(dtype)),)

@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 
 from latentserve.errors import ConfigError
+from latentserve.kernels.norms import residual_dtype
 from latentserve.kernels.target import Target
 from latentserve.kernels.weights import Weight, select_experts
 from latentserve.model_spec import ModelSpec
@@ -42,8 +43,7 @@ class Loader:
     ) -> None:
         self.source, self.spec, self.ranks = source, spec, ranks
         self.target, self.device, self.dtype = target, device, dtype
-        # What layers add to the residual stream overflows fp16 in DeepSeek's models.
-        self.residual_dtype = torch.float32 if dtype == torch.float16 else dtype
+        self.residual_dtype = residual_dtype(dtype)
         self.bytes = 0
         self._reads: list[tuple[Callable[[], object], int]] = []
         self._halvings: list[tuple[Callable[[], object], int]] = []

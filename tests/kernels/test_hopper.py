@@ -162,7 +162,7 @@ def uneven_mixture(target, device, dtype, kind):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("multiprocessors", [3, 78])
-@pytest.mark.parametrize(("kind", "tolerance"), [("plain", 4 * test_matmuls.ROUNDING[BF16]), ("fp8", 4e-2)])
-def test_experts_may_have_any_share_of_the_tokens(hopper, multiprocessors, kind, tolerance):
+@pytest.mark.parametrize("kind", ["plain", "fp8"])
+def test_experts_may_have_any_share_of_the_tokens(hopper, multiprocessors, kind):
     target = replace(hopper, multiprocessors=multiprocessors)
-    test_matmuls.agrees(target, "cuda", uneven_mixture, BF16, kind, tolerance=tolerance)
+    test_matmuls.check_chain(target, "cuda", uneven_mixture, BF16, kind)

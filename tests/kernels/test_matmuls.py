@@ -49,7 +49,7 @@ def check_chain(target, device, case, dtype, kind, *args):
 
     Where the inner activations are quantised, a rounding moves some of them by a whole FP8 step.
     """
-    requantised = case is mixture and kind.startswith(("fp8", "ue8m0")) and target.native_fp8
+    requantised = case is not gated and kind.startswith(("fp8", "ue8m0")) and target.native_fp8
     agrees(target, device, case, dtype, kind, *args, tolerance=4e-2 if requantised else 4 * ROUNDING[dtype])
 
 
