@@ -93,9 +93,11 @@ def merge(
     typical = split.workers // len(out) if isinstance(split, Plan) else split
     at_once = min(128, max(8, triton.next_power_of_2(typical)))
     channels = min(4096 // at_once, triton.next_power_of_2(latent))
-    _merge[(len(out) * columns, triton.cdiv(latent, channels))](
-        partials.out, partials.lse, table, out, lse, empty, even, columns, latent, at_once, channels, early,
-        launch_pdl=early,
+    # With many columns in few pieces, the time goes on starting programs and on pieces that are not there.
+    block, at_once = (2, 4) if columns > 32 and typical <= 4 else (1, at_once)
+    _merge[(len(out) * triton.cdiv(columns, block), triton.cdiv(latent, channels))](
+        partials.out, partials.lse, table, out, lse, empty, even, columns, latent, at_once, block, channels,
+        early, launch_pdl=early,
     )  # fmt: skip
 
 
@@ -153,35 +155,38 @@ def _plan(
 def _merge(
     parts: tl.tensor, part_lse: tl.tensor, pieces: tl.tensor, out: tl.tensor, lse: tl.tensor,
     empty: tl.tensor, even: tl.tensor, columns: tl.tensor,
-    LATENT: tl.constexpr, AT_ONCE: tl.constexpr, CHANNELS: tl.constexpr, EARLY: tl.constexpr,
+    LATENT: tl.constexpr, AT_ONCE: tl.constexpr, COLUMNS: tl.constexpr, CHANNELS: tl.constexpr,
+    EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
-    row = tl.program_id(0).to(tl.int64)
-    sequence, column = row // columns, row % columns
+    blocks = tl.cdiv(columns, COLUMNS)
+    sequence = (tl.program_id(0) // blocks).to(tl.int64)
+    column = tl.program_id(0) % blocks * COLUMNS + tl.arange(0, COLUMNS)[:, None]
     if pieces is None:
         first, count = sequence * even, even
     else:
         first, count = tl.load(pieces + sequence * 2).to(tl.int64), tl.load(pieces + sequence * 2 + 1)
     # One program always waits, or this launch could end before the one that it follows.
-    if EARLY and (count > 1) | (row == 0):
+    if EARLY and (count > 1) | (tl.program_id(0) == 0):
         gdc_wait()
     if count != 1:
-        channel = tl.program_id(1) * CHANNELS + tl.arange(0, CHANNELS)
+        channel = tl.program_id(1) * CHANNELS + tl.arange(0, CHANNELS)[None, :]
+        real = column < columns
+        wanted = real & (channel < LATENT)
         # A finite floor keeps two empty states from giving -inf minus -inf.
-        top = tl.full([], -3e38, tl.float32)
-        total = tl.zeros([], tl.float32)
-        mixed = tl.zeros([CHANNELS], tl.float32)
+        top = tl.full([COLUMNS, 1], -3e38, tl.float32)
+        total = tl.zeros([COLUMNS, 1], tl.float32)
+        mixed = tl.zeros([COLUMNS, CHANNELS], tl.float32)
         for done in range(0, count, AT_ONCE):
-            piece = done + tl.arange(0, AT_ONCE)
+            piece = done + tl.arange(0, AT_ONCE)[:, None, None]
             at = (first + piece) * columns + column
-            logs = tl.load(part_lse + at, piece < count, -float("inf"))
-            present = (piece < count)[:, None] & (channel < LATENT)[None, :]
-            values = tl.load(parts + at[:, None] * LATENT + channel[None, :], present, 0.0)
+            logs = tl.load(part_lse + at, (piece < count) & real, -float("inf"))
+            values = tl.load(parts + at * LATENT + channel, (piece < count) & wanted, 0.0)
             new_top = tl.maximum(top, tl.max(logs, 0))
             weight, decay = tl.exp(logs - new_top), tl.exp(top - new_top)
-            mixed = mixed * decay + tl.sum(values * weight[:, None], 0)
+            mixed = mixed * decay + tl.sum(values * weight, 0)
             total = total * decay + tl.sum(weight, 0)
             top = new_top
-        norm = tl.where(total == 0, 1.0, total)
-        tl.store(out + row * LATENT + channel, mixed / norm, channel < LATENT)
+        row, norm = sequence * columns + column, tl.where(total == 0, 1.0, total)
+        tl.store(out + row * LATENT + channel, mixed * (1 / norm), wanted)
         if tl.program_id(1) == 0:
-            tl.store(lse + row, tl.where(total == 0, empty, top + tl.log(norm)))
+            tl.store(lse + row, tl.where(total == 0, empty, top + tl.log(norm)), real)
