@@ -1,7 +1,7 @@
 """Absorbed attention on Hopper. Shapes are in `kernels/attention.py`.
 
 A column is a (query, head). Up to 32 of them the work is bound by memory, and `few_heads.cu` does it.
-Beyond, it is bound by arithmetic, and `many_heads.cu` does.
+Beyond, it is bound by arithmetic, and `many_heads.cu` or `many_heads_fp8.cu` does.
 """
 
 import ctypes
@@ -17,8 +17,8 @@ from latentserve.kernels.layout import RowLayout
 from latentserve.kernels.portable.splits import Plan, even_splits, merge, new_partials, plan_splits
 from latentserve.kernels.target import Target
 
-BLOCKS = {16: ("few_heads.cu", 384), 32: ("few_heads.cu", 384), 64: ("many_heads.cu", 512)}
-"""By the columns in a block: its source and its threads."""
+BLOCKS = {16: 384, 32: 384, 64: 512}
+"""A block's threads, by its columns."""
 
 
 class Arguments(ctypes.Structure):
@@ -84,7 +84,7 @@ def sparse_attention(
     pieces, piece_rows = even_splits(tokens, picks, workers if peaks is None else 1)
     arguments = Arguments(scale=scale, empty=empty, tokens=tokens, picks=picks)
     arguments.pieces, arguments.piece_rows = pieces, piece_rows
-    arguments.read_once = tokens * picks <= rows.numel() // layout.row_bytes
+    arguments.read_once = q.shape[1] <= max(BLOCKS) and tokens * picks <= rows.numel() // layout.row_bytes
     arguments.peaks = None if peaks is None else peaks.data_ptr()
     out, lse = _attend(q[:, None], rows, layout, slots, arguments, min(workers, tokens * pieces), pieces)
     return out[:, 0], lse[:, 0]
@@ -140,7 +140,8 @@ def compile_variant(block: int, dtype: torch.dtype, storage: torch.dtype, sparse
         "STORAGE_TYPE": TYPES[storage],
         "SPARSE": int(sparse),
     }
-    return compile_cubin(Path(__file__).with_name(BLOCKS[block][0]), macros)
+    source = "few_heads" if block < 64 else "many_heads_fp8" if storage.itemsize == 1 else "many_heads"
+    return compile_cubin(Path(__file__).with_name(f"{source}.cu"), macros)
 
 
 @cache
@@ -148,4 +149,4 @@ def _kernel(
     device: torch.device, block: int, dtype: torch.dtype, storage: torch.dtype, sparse: bool
 ) -> Kernel:
     cubin, _ = compile_variant(block, dtype, storage, sparse)
-    return Kernel(cubin, "attend", device, BLOCKS[block][1])
+    return Kernel(cubin, "attend", device, BLOCKS[block])

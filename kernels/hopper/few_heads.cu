@@ -29,21 +29,15 @@ extern __shared__ Shared shared_memory[];
 
 INLINE bool is_skipped(u32 present) { return SPARSE && !present; }
 
-// Each lane names one row. The copy engine cannot swizzle, so it moves only FP8 rows.
-INLINE void copy_tile(const Arguments& a, u32 to, const char* from, u32 present, Barrier& loaded) {
+// The copy engine cannot swizzle, so it moves only FP8 rows.
+INLINE void copy_tile(const Arguments& a, u32 to, const Rows& rows, Barrier& loaded) {
   if constexpr (QUANTISED) {
-    if (lane() == 0) loaded.expect(is_skipped(present) ? 0 : TILE * ROW_BYTES);
-    __syncwarp();
-    if (!SPARSE && present == ~0u) {
-      if (lane() == 0) copy_bulk(to, from, TILE * ROW_BYTES, loaded, false);
-    } else if (!is_skipped(present)) {
-      copy_bulk(to + place_of(lane(), 0), from, ROW_BYTES, loaded, SPARSE && a.read_once);
-    }
+    is_skipped(rows.present) ? loaded.arrive() : rows.copy_fp8(a, to + place_of(lane(), 0), loaded);
   } else {
-    if (!is_skipped(present))
+    if (!is_skipped(rows.present))
       UNROLLED (int pass = 0; pass < 8; ++pass) {
         u32 row = 4 * pass + lane() / 8, own = lane() % 8 * 16;
-        const char* source = (const char*)from_lane((i64)from, row) + own;
+        const char* source = (const char*)from_lane((i64)rows.own, row) + own;
         UNROLLED (int byte = 0; byte < ROW_BYTES; byte += 128)
           copy_async(to + place_of(row, own) + byte, source + byte);
       }
@@ -59,16 +53,10 @@ INLINE void load_tiles(const Arguments& a) {
       prefetch_to_l2(query_of(a, piece.sequence, first_column() + lane()), QUERY_BYTES);
     for (int at = piece.begin; at < piece.end; at += TILE, ++count) {
       if (count % STAGES != stage) continue;
-      u32 position = at + lane(), slot = ~0u;
-      if (position < piece.end && position >= a.skip) {
-        slot = __ldg(a.index + piece.sequence * a.index_stride + (SPARSE ? position : at / 64));
-        if (!SPARSE) slot = slot * 64 + position % 64;
-      }
-      const char* from = slot < a.slot_count ? a.rows + i64(slot) * ROW_BYTES : (const char*)zero_row;
-      u32 present = __ballot_sync(~0u, slot < a.slot_count);
+      Rows rows(a, piece, at + lane());
       shared.used[stage].wait(count / STAGES - 1);
-      if (lane() == 0) shared.present[stage] = present;
-      copy_tile(a, address(shared.tiles[stage]), from, present, shared.loaded[stage]);
+      if (lane() == 0) shared.present[stage] = rows.present;
+      copy_tile(a, address(shared.tiles[stage]), rows, shared.loaded[stage]);
     }
   }
   wait_for_copies();

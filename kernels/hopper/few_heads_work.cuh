@@ -26,7 +26,7 @@ struct alignas(16) Summary {
   }
 
   INLINE void write(const Arguments& a, i64 at, bool whole) const {
-    (whole ? a.lse : a.partial_lse)[at] = whole && total == 0 ? a.empty : (__log2f(total) + reference) * LN_2;
+    write_lse(a, at, whole, total, reference);
     if (SPARSE && !QUANTISED && a.peaks) a.peaks[at] = peak * LN_2;
   }
 };

@@ -1,6 +1,6 @@
 // The grouped matmul's arguments, and the walk over a block's tiles.
 #pragma once
-#include "ptx.cuh"
+#include "warpgroup.cuh"
 
 constexpr Type IN = Type::IN_TYPE, OUT = Type::OUT_TYPE;
 constexpr bool SCALED = IN == Type::e4m3;

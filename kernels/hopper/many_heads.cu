@@ -1,4 +1,4 @@
-// Absorbed attention for 64 columns (query, head) per block, over rows of 512 + 64 values.
+// Absorbed attention for 64 columns (query, head) per block, over 16-bit rows of 512 + 64 values.
 //
 // A block fills a multiprocessor. Its four warpgroups form a pipeline over two tiles of 64 rows:
 //
@@ -17,7 +17,7 @@ static_assert(sizeof(Shared) <= SHARED_BYTES);
 extern "C" __global__ __launch_bounds__(512, 1) void attend(const __grid_constant__ Arguments a) {
   if (threadIdx.x < 2) {
     Notes& notes = shared.notes[threadIdx.x];
-    notes.loaded.init(QUANTISED ? 128 : 256);
+    notes.loaded.init(256);
     notes.weighed.init(128);
     notes.mixed.init(256);
   }

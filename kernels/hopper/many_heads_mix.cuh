@@ -19,7 +19,7 @@ template <int H>
 INLINE void write_column(const Arguments& a, const Piece& piece, int half, const float (&sums)[128],
                          float norm) {
   auto pair = [&](int chunk) {
-    int i = 4 * place_of(chunk) + 2 * H;
+    int i = 4 * chunk + 2 * H;
     return float2{sums[i] * norm, sums[i + 1] * norm};
   };
   bool whole = piece.is_whole(a);

@@ -6,6 +6,7 @@ using i64 = long long;
 
 #define INLINE __device__ __forceinline__
 #define UNROLLED _Pragma("unroll") for
+#define ROLLED _Pragma("unroll 1") for
 
 #define INFINITE __int_as_float(0x7f800000)
 
@@ -31,9 +32,6 @@ INLINE float sum_of_four(float x) {
 // Tells the compiler that a warp's lanes agree on a value, which then needs no ordinary register.
 INLINE int uniform(int value) { return from_lane(value, 0); }
 
-// The assembler moves nothing across this, as it otherwise would to save registers. It only counts an event.
-INLINE void keep_order() { asm volatile("pmevent 0;" ::: "memory"); }
-
 template <int COUNT>
 INLINE void shrink_registers() {
   asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT));
@@ -49,6 +47,15 @@ INLINE void fence_for_tensor_cores() { asm volatile("fence.proxy.async.shared::c
 // Waits until `threads` threads have come to the same meeting point, 1 to 15.
 INLINE void meet(int point, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(point), "r"(threads) : "memory");
+}
+// The same, and tells them all whether any of them brought `news`.
+INLINE bool meet_and_ask(int point, int threads, bool news) {
+  u32 any;
+  asm volatile("{.reg .pred p; setp.ne.u32 p, %3, 0; bar.red.or.pred p, %1, %2, p; selp.u32 %0, 1, 0, p;}"
+               : "=r"(any)
+               : "r"(point), "r"(threads), "r"(u32(news))
+               : "memory");
+  return any;
 }
 INLINE void meet_cluster() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
 
@@ -154,13 +161,6 @@ INLINE void prefetch_line_to_l2(const char* from) { asm volatile("prefetch.globa
 // A warp's lanes take turns at this one.
 INLINE void prefetch_to_l2(const char* from, int bytes) {
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
-}
-INLINE uint4 load_global(const char* from) {
-  uint4 v;
-  asm volatile("ld.global.nc.L1::no_allocate.v4.u32 {%0,%1,%2,%3}, [%4];"
-               : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
-               : "l"(from));
-  return v;
 }
 INLINE uint4 load_shared(u32 from) {
   uint4 v;
@@ -268,98 +268,4 @@ INLINE void multiply_in_warp(float (&d)[4], const u32 (&a)[4], uint2 b) {
   else
     ISSUE("bf16");
 #undef ISSUE
-}
-
-// A warpgroup's tensor cores. Their operands are blocks: 64 rows of 64 16-bit values, as 16-byte chunks in the
-// 128-byte swizzle. Blocks that lie one after another continue each other's rows.
-
-constexpr int BLOCK_BYTES = 64 * 128;
-struct alignas(1024) Block {
-  char bytes[BLOCK_BYTES];
-};
-
-INLINE u32 chunk_address(const Block* block, u32 row, u32 chunk) {
-  return address(block) + row * 128 + (chunk ^ row % 8) * 16;
-}
-
-// The low word of a matrix descriptor: the start, and the distance between blocks, in 16-byte units.
-INLINE u32 descriptor(const Block* block) { return address(block) / 16 | BLOCK_BYTES / 16 << 16; }
-
-INLINE void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
-INLINE void finish_products() {
-  asm volatile("wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;" ::: "memory");
-}
-// Keeps the compiler from moving uses of an accumulator across the two calls above.
-template <int N>
-INLINE void pin(float (&d)[N]) {
-  UNROLLED (int i = 0; i < N; ++i) asm volatile("" : "+f"(d[i]));
-}
-
-#define ACC4(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3])
-#define ACC32(i) \
-  ACC4(i), ACC4(i + 4), ACC4(i + 8), ACC4(i + 12), ACC4(i + 16), ACC4(i + 20), ACC4(i + 24), ACC4(i + 28)
-#define TEN(t) "%" #t "0,%" #t "1,%" #t "2,%" #t "3,%" #t "4,%" #t "5,%" #t "6,%" #t "7,%" #t "8,%" #t "9,"
-#define FIRST_32 TEN() TEN(1) TEN(2) "%30,%31"
-#define FIRST_64 TEN() TEN(1) TEN(2) TEN(3) TEN(4) TEN(5) "%60,%61,%62,%63"
-// 0x40000040 is a descriptor's high word: the 128-byte swizzle, and 1,024 bytes per 8 rows.
-#define WGMMA(shape, type, accumulator, a, b, add, transpose_b)                                           \
-  "{.reg .b64 a, b; .reg .pred p; mov.b64 a, {" a ", 0x40000040}; mov.b64 b, {" b                         \
-  ", 0x40000040};"                                                                                        \
-  "setp.ne.b32 p, " add ", 0; wgmma.mma_async.sync.aligned." shape ".f32." type "." type " {" accumulator \
-  "}, a, b, p, 1, 1, 0, " transpose_b ";}"
-
-// Of an accumulator, lane i of warp w holds rows 16w + i / 4 + 8h and columns 8n + 2 (i % 4) + e
-// in d[4n + 2h + e].
-
-// d[64, 64] = (add ? d : 0) + a[64, 64] b[64, 64]^T
-template <Type T>
-INLINE void multiply_transposed(float (&d)[32], u32 a, u32 b, bool add) {
-  UNROLLED (int k = 0; k < 4; ++k) {
-#define ISSUE(type)                                                         \
-  asm volatile(WGMMA("m64n64k16", type, FIRST_32, "%32", "%33", "%34", "0") \
-               : ACC32(0)                                                   \
-               : "r"(a + 2 * k), "r"(b + 2 * k), "r"(int(add || k)))
-    if constexpr (T == Type::f16)
-      ISSUE("f16");
-    else
-      ISSUE("bf16");
-#undef ISSUE
-  }
-}
-
-// d[64, 128] = (add ? d : 0) + a b^T, over 128 bytes of each row. a[k] is from `load_matrices`, and b two blocks.
-template <Type T>
-INLINE void multiply_transposed(float (&d)[64], const u32 (&a)[4][4], u32 b, bool add) {
-  UNROLLED (int k = 0; k < 4; ++k) {
-#define ISSUE(depth, type, transpose_b)                                                                    \
-  asm volatile("{.reg .b64 b; .reg .pred p; mov.b64 b, {%68, 0x40000040}; setp.ne.b32 p, %69, 0;"          \
-               "wgmma.mma_async.sync.aligned.m64n128" depth ".f32." type "." type " {" FIRST_64            \
-               "}, {%64,%65,%66,%67}, b, p, 1, 1" transpose_b ";}"                                         \
-               : ACC32(0), ACC32(32)                                                                       \
-               : "r"(a[k][0]), "r"(a[k][1]), "r"(a[k][2]), "r"(a[k][3]), "r"(b + 2 * k), "r"(int(add || k)))
-    if constexpr (T == Type::e4m3)
-      ISSUE("k32", "e4m3", "");
-    else if constexpr (T == Type::f16)
-      ISSUE("k16", "f16", ", 0");
-    else
-      ISSUE("k16", "bf16", ", 0");
-#undef ISSUE
-  }
-}
-
-// d[64, 256] += a[64, 64] b[64, 256]. In halves, as ptxas refuses m64n256 to a block of 512 threads.
-template <Type T>
-INLINE void multiply(float (&d)[128], u32 a, u32 b) {
-  UNROLLED (int k = 0; k < 4; ++k)
-    UNROLLED (int n = 0; n < 2; ++n) {
-#define ISSUE(type)                                                        \
-  asm volatile(WGMMA("m64n128k16", type, FIRST_64, "%64", "%65", "1", "1") \
-               : ACC32(64 * n), ACC32(64 * n + 32)                         \
-               : "r"(a + 2 * k), "r"(b + 128 * k + n * BLOCK_BYTES / 8))
-      if constexpr (T == Type::f16)
-        ISSUE("f16");
-      else
-        ISSUE("bf16");
-#undef ISSUE
-    }
 }

@@ -1,4 +1,4 @@
-// What both attention kernels share: the arguments, and the walk over a block's pieces.
+// What the attention kernels share: the arguments, and the walk over a block's pieces.
 //
 // A kernel is compiled once for each QUERY_TYPE, STORAGE_TYPE, SPARSE and COLUMNS (to a block).
 #pragma once
@@ -74,5 +74,36 @@ struct Piece {
   // The row of the output, or of the partial results, that holds the piece's column 0.
   INLINE i64 first_output(const Arguments& a, bool whole) const {
     return i64(SPARSE || whole ? item : item + blockIdx.y) * a.columns;
+  }
+};
+
+// `total` is a column's sum of 2^(score - reference), with scores in base 2.
+INLINE void write_lse(const Arguments& a, i64 at, bool whole, float total, float reference) {
+  (whole ? a.lse : a.partial_lse)[at] = whole && total == 0 ? a.empty : (__log2f(total) + reference) * LN_2;
+}
+
+// 32 rows of a piece that follow each other, one for each lane of a warp.
+struct Rows {
+  const char* own;
+  u32 present;  // a bit for each
+
+  INLINE Rows(const Arguments& a, const Piece& piece, u32 position) {
+    u32 slot = ~0u;
+    if (position < piece.end && position >= a.skip) {
+      slot = __ldg(a.index + piece.sequence * a.index_stride + (SPARSE ? position : position / 64));
+      if (!SPARSE) slot = slot * 64 + position % 64;
+    }
+    own = slot < a.slot_count ? a.rows + i64(slot) * ROW_BYTES : (const char*)zero_row;
+    present = __ballot_sync(~0u, slot < a.slot_count);
+  }
+
+  // Counts as one arrival. Each lane's `to` is ROW_BYTES past the one before.
+  INLINE void copy_fp8(const Arguments& a, u32 to, Barrier& landed) const {
+    if (lane() == 0) landed.expect(32 * ROW_BYTES);
+    __syncwarp();
+    if (SPARSE || present != ~0u)
+      copy_bulk(to, own, ROW_BYTES, landed, SPARSE && a.read_once);
+    else if (lane() == 0)
+      copy_bulk(to, own, 32 * ROW_BYTES, landed, false);
   }
 };

@@ -21,13 +21,16 @@ def as_bytes(values):
 
 
 def random_rows(layout, count, device, size=1.0, spread=2, one_scale=True):
-    """Bytes [count, row_bytes] and their float64 values. Scales differ by up to 2^spread either way."""
+    """Bytes [count, row_bytes] and their float64 values. Scales differ by up to 2^spread either way.
+
+    `one_scale` is the share of rows whose scales are all one power of two, as the engine writes them.
+    """
     latent = torch.randn(count, layout.latent, device=device)
     rope = torch.randn(count, layout.rope, device=device).to(layout.rope_dtype)
     packed = torch.zeros(count, layout.row_bytes, dtype=torch.uint8, device=device)
     if layout.quantised:
         powers = (torch.rand(count, layout.scales, device=device) * 2 - 1) * spread
-        powers = powers[:, :1].round().expand_as(powers) if one_scale else powers
+        powers = powers[:, :1].round().where(torch.rand(count, 1, device=device) < one_scale, powers)
         scales = (2 ** (powers.double() - 7) * size).float()
         stored = (latent * 64).clamp(-448, 448).to(layout.storage)
         packed[:, layout.scale_offset :][:, : 4 * layout.scales] = as_bytes(scales)

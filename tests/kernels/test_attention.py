@@ -211,7 +211,7 @@ def test_four_arbitrary_scales_are_read(anywhere):
 
 
 @pytest.mark.parametrize("heads", [16, 128])
-@pytest.mark.parametrize("one_scale", [True, False], ids=["one scale", "four scales"])
+@pytest.mark.parametrize("one_scale", [True, False, 0.98], ids=["one scale", "four scales", "a few with four"])
 @pytest.mark.parametrize(("power", "spread"), [(-40, 2), (40, 2), (0, 20)])
 def test_tiny_and_huge_values_keep_their_accuracy(natively, one_scale, heads, power, spread):
     natively(check_scales, BF16, one_scale, heads, power, spread)

@@ -1,0 +1,73 @@
+// The two mixers: each warp sums weighted latents for 64 of the 512 channels, and writes them out.
+#pragma once
+#include "many_heads_fp8_work.cuh"
+
+INLINE u32 first_channel() { return threadIdx.x / 32 * 64; }
+
+// Only 16-bit words can be loaded transposed. A word is two FP8 channels, and they become a thread's two
+// elements of a column. sums[j] is for the warp's jth 16 channels.
+template <bool RATIOS>
+INLINE void add_tile(float (&sums)[4][32], const Stage& stage, const Block* weights) {
+  u32 from = address(stage.rows) + lane() % 16 * ROW_BYTES + first_channel() + lane() / 16 * 16;
+  u32 codes[8][4], ratios[4][2];
+  auto load = [&](int i) {
+    load_matrices<true>(codes[i], from + i / 2 * 16 * ROW_BYTES + i % 2 * 32);
+    if (RATIOS) ratios[i / 2][i % 2] = ((const u32*)stage.ratios[first_channel() / 128])[4 * i + lane() % 4];
+  };
+  load(0);
+  UNROLLED (int step = 0; step < 16; ++step) {
+    if (step % 2 == 0 && step < 14) load(step / 2 + 1);
+    int k = step / 4, j = step % 4;
+    u32 latents[4];
+    UNROLLED (int half = 0; half < 2; ++half) {
+      u32 by_channel = __byte_perm(codes[step / 2][j % 2 * 2 + half], 0, 0x3120);
+      uint2 v = widen_latents<RATIOS>(by_channel, ratios[k][half]);
+      latents[2 * half] = v.x, latents[2 * half + 1] = v.y;
+    }
+    pin(latents);
+    begin_products();
+    multiply_held<LATENT, false>(sums[j], latents, descriptor(weights) + 128 * k, true);
+    step < 15 ? finish_products<1>() : finish_products();
+  }
+}
+
+template <bool WHOLE>
+INLINE void write_sums(const Arguments& a, const Piece& piece, const float (&sums)[4][32], const float* norms) {
+  i64 first = (piece.first_output(a, WHOLE) + first_column()) * 512 + first_channel() + lane() / 4 * 2;
+  UNROLLED (int c = 0; c < 16; ++c) {
+    float norm = of_column(norms, c);
+    if (first_column() + own_column(c) >= a.columns) continue;
+    UNROLLED (int j = 0; j < 4; ++j) {
+      i64 at = first + own_column(c) * 512 + 16 * j;
+      float2 pair = {sums[j][element(c, 0)] * norm, sums[j][element(c, 1)] * norm};
+      if constexpr (WHOLE)
+        *(u32*)(a.out + 2 * at) = pack<QUERY>(pair);
+      else
+        *(float2*)(a.partial_out + at) = pair;
+    }
+  }
+}
+
+INLINE void mix_tiles(const Arguments& a) {
+  u32 count = 0;
+  for (Piece piece; piece.advance(a);) {
+    float sums[4][32] = {};
+    for (int left = piece.end - piece.begin;; left -= 64, ++count) {
+      Stage& stage = shared.stages[count % STAGES];
+      const Block* weights = shared.weights + count % 2;
+      stage.weighed.wait(count / STAGES);
+      bool needs_ratios = stage.needs_ratios();
+      if (stage.moved)
+        UNROLLED (int c = 0; c < 16; ++c)
+          UNROLLED (int i = 0; i < 8; ++i) sums[i / 2][element(c, i % 2)] *= of_column(stage.decay, c);
+      UNROLLED (auto& some : sums) pin(some);
+      needs_ratios ? add_tile<true>(sums, stage, weights) : add_tile<false>(sums, stage, weights);
+      UNROLLED (auto& some : sums) pin(some);
+      if (left <= 64) break;
+      stage.mixed.publish();
+    }
+    Stage& last = shared.stages[count++ % STAGES];
+    piece.is_whole(a) ? write_sums<true>(a, piece, sums, last.norm) : write_sums<false>(a, piece, sums, last.norm);
+    last.mixed.publish();
+  }
+}
