@@ -94,9 +94,9 @@ def dense_decode(
         int(causal), skip, describe(target, layout),
     )  # fmt: skip
     if two_pass.suits(layout, q.dtype, columns):
-        runs = two_pass_dense.CHUNK_RUNS
+        runs, parts = two_pass_dense.CHUNK_RUNS, two_pass_dense.parts_at_once(layout, launch.columns)
         scratch = two_pass.new_scratch(q, plan.workers * runs, columns)
-        constants = launch.columns, runs, two_pass.pins(target)
+        constants = launch.columns, runs, parts, two_pass.pins(target)
         two_pass_dense.attend[grid](*arguments, scratch, *constants, num_warps=launch.warps)
     else:
         _dense[grid](*arguments, launch, num_warps=launch.warps)

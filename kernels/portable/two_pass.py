@@ -49,29 +49,41 @@ def new_scratch(q: Tensor, runs: int, columns: int) -> tuple[Tensor, Tensor, Ten
 
 
 @triton.jit
-def _slots(source: tl.tuple, offset: tl.tensor, SPARSE: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+def _slots(
+    source: tl.tuple, offset: tl.tensor, COUNT: tl.constexpr, SPARSE: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
     index, begin, end, limit = source
-    position = begin + offset
+    position = begin + offset + tl.arange(0, COUNT)
     if SPARSE:
         slot = tl.load(index + position, position < end, -1)
         return slot, (slot >= 0) & (slot < limit)
     else:
-        page = tl.load(index + position // PAGE, position < end, 0)
-        return page * PAGE + position % PAGE, (position >= limit) & (position < end)
+        if COUNT == PAGE:
+            page = tl.load(index + (begin + offset) // PAGE)
+        else:
+            page = tl.load(index + position // PAGE, position < end, 0)
+        return page * PAGE + tl.arange(0, COUNT) % PAGE, (position >= limit) & (position < end)
+
+
+@triton.jit
+def _scale(
+    rows: tl.tensor, slot: tl.tensor, present: tl.tensor, which: tl.tensor, ROW: tl.constexpr
+) -> tl.tensor:
+    if ROW.scales:
+        return tl.load(locate(rows, slot, ROW.scale_offset, tl.float32, ROW) + which, present, 0)
+    else:
+        return tl.full(slot.shape, 1, tl.float32)
 
 
 @triton.jit
 def _channels(
-    rows: tl.tensor, slot: tl.tensor, present: tl.tensor, start: tl.tensor, dtype: tl.constexpr,
-    WIDTH: tl.constexpr, ROW: tl.constexpr, PIN: tl.constexpr,
+    rows: tl.tensor, slot: tl.tensor, present: tl.tensor, start: tl.tensor, scale: tl.tensor,
+    dtype: tl.constexpr, WIDTH: tl.constexpr, ROW: tl.constexpr, PIN: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """WIDTH latent values from `start` on, which share a scale."""
+    """WIDTH latent values from `start` on, which share `scale`."""
     STORED: tl.constexpr = tl.uint8 if ROW.scales else rows.dtype.element_ty
     values = load_tile(locate(rows, slot, 0, STORED, ROW) + start, present, WIDTH, WIDTH)
     if ROW.scales:
-        scale = tl.load(
-            locate(rows, slot, ROW.scale_offset, tl.float32, ROW) + start // SCALE_TILE, present, 0
-        )
         values = (fp8.decode(values, ROW.e5m2, ROW.native).to(tl.float32) * scale[:, None]).to(dtype)
         if PIN:
             values = pin(values)
@@ -91,11 +103,17 @@ def weigh(
     dtype: tl.constexpr = q.dtype.element_ty
     weights, tops, totals = scratch
     offset = run * RUN + tl.arange(0, RUN)
-    slot, present = _slots(source, offset, SPARSE)
+    slot, present = _slots(source, run * RUN, RUN, SPARSE)
+    scales: tl.tuple = ()  # in the loop, they would take as many requests as the values
+    for i in tl.static_range(ROW.latent // SCALE_TILE):
+        scales += (_scale(rows, slot, present, i, ROW),)
     rope = load_rope(rows, slot, present, ROW).to(dtype)
     scores = tl.dot(load_tile(q + ROW.latent, real, ROW.rope, ROW.rope_tile), rope.T)
     for start in range(0, ROW.latent, STEP):
-        keys = _channels(rows, slot, present, start, dtype, STEP, ROW, PIN)
+        own = scales[0]
+        for i in tl.static_range(1, len(scales)):
+            own = tl.where(start // SCALE_TILE == i, scales[i], own)
+        keys = _channels(rows, slot, present, start, own, dtype, STEP, ROW, PIN)
         scores = tl.dot(load_tile(q + start, real, STEP, STEP), keys.T, scores)
     visible = (
         present[None, :] if SPARSE else present[None, :] & (offset[None, :] < (stops - source[1])[:, None])
@@ -133,22 +151,30 @@ def join(
 
 @triton.jit
 def mix(
-    mixed: tl.tensor, rows: tl.tensor, source: tl.tuple, start: tl.tensor, top: tl.tensor, real: tl.tensor,
+    mixed: tl.tuple, rows: tl.tensor, source: tl.tuple, start: tl.tensor, top: tl.tensor, real: tl.tensor,
     scratch: tl.tuple, at: tl.tensor, stride: tl.tensor,
     ROW: tl.constexpr, PIN: tl.constexpr, SPARSE: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
-    """`mixed` plus the weighted rows, in the channels from `start` on that one scale covers."""
+) -> tl.tuple:  # fmt: skip
+    """`mixed` plus the weighted rows. Each of its parts has one scale's channels, from `start` on."""
     weights, tops, _ = scratch
     dtype: tl.constexpr = weights.dtype.element_ty
     for offset in tl.range(0, source[2] - source[1], STEP, num_stages=5):  # slots, then rows: two steps ahead
-        slot, present = _slots(source, offset + tl.arange(0, STEP), SPARSE)
+        slot, present = _slots(source, offset, STEP, SPARSE)
         run = at + offset // RUN * stride
         factor = decay(tl.load(tops + run, real, LOWEST), top)
         if dtype == tl.bfloat16:  # fp16 lacks the range for it
             factor = factor.to(dtype)
         within = tl.multiple_of(offset - offset // RUN * RUN, STEP)
         shares = (load_tile(weights + run * RUN + within, real, STEP, STEP) * factor[:, None]).to(dtype)
-        mixed = tl.dot(shares, _channels(rows, slot, present, start, dtype, SCALE_TILE, ROW, PIN), mixed)
+        values: tl.tuple = ()
+        for i in tl.static_range(len(mixed)):
+            first = start + i * SCALE_TILE
+            scale = _scale(rows, slot, present, first // SCALE_TILE, ROW)
+            values += (_channels(rows, slot, present, first, scale, dtype, SCALE_TILE, ROW, PIN),)
+        sums: tl.tuple = ()
+        for i in tl.static_range(len(mixed)):
+            sums += (tl.dot(shares, values[i], mixed[i]),)
+        mixed = sums
     return mixed
 
 

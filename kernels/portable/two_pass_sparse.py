@@ -81,7 +81,7 @@ def _mix(
     top, total = tl.full([HEADS], LOWEST, tl.float32), tl.zeros([HEADS], tl.float32)
     top, total = two_pass.join(top, total, runs, real, scratch, at, heads)
     source, mixed = (slots + token * picks, 0, picks, pool), tl.zeros([HEADS, SCALE_TILE], tl.float32)
-    mixed = two_pass.mix(mixed, rows, source, start, top, real, scratch, at, heads, ROW, PIN, True)
+    mixed = two_pass.mix((mixed,), rows, source, start, top, real, scratch, at, heads, ROW, PIN, True)[0]
     column, seen = token * heads + head, total != 0
     mixed *= tl.where(seen, 1 / total, 0)[:, None]
     store_tile(out + column * ROW.latent + start, real, mixed, SCALE_TILE)
