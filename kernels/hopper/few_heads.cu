@@ -32,7 +32,7 @@ INLINE bool is_skipped(u32 present) { return SPARSE && !present; }
 // The copy engine cannot swizzle, so it moves only FP8 rows.
 INLINE void copy_tile(const Arguments& a, u32 to, const Rows& rows, Barrier& loaded) {
   if constexpr (QUANTISED) {
-    is_skipped(rows.present) ? loaded.arrive() : rows.copy_fp8(a, to + place_of(lane(), 0), loaded);
+    if (!is_skipped(rows.present)) return rows.copy_fp8(a, to + place_of(lane(), 0), loaded);
   } else {
     if (!is_skipped(rows.present))
       UNROLLED (int pass = 0; pass < 8; ++pass) {
@@ -42,8 +42,8 @@ INLINE void copy_tile(const Arguments& a, u32 to, const Rows& rows, Barrier& loa
           copy_async(to + place_of(row, own) + byte, source + byte);
       }
     loaded.arrive_after_copies();
-    loaded.arrive();
   }
+  if (lane() == 0) loaded.publish();
 }
 
 INLINE void load_tiles(const Arguments& a) {
@@ -113,7 +113,7 @@ INLINE void attend_tiles(const Arguments& a, int team) {
       shared.loaded[stage].wait(count / STAGES);
       u32 present = shared.present[stage];
       if (is_skipped(present)) {
-        shared.used[stage].arrive();
+        shared.used[stage].publish();
         continue;
       }
       Latents latents;
@@ -123,11 +123,11 @@ INLINE void attend_tiles(const Arguments& a, int team) {
       softmax.weigh(a, tile, exchange, present, length - at, first, [&] {
         if (QUANTISED) latents.load(tile);
       });
-      if (QUANTISED) shared.used[stage].arrive();
+      if (QUANTISED) shared.used[stage].publish();
       meet(1 + team, 128);
       if (!QUANTISED) latents.load(tile);
       sums.add(latents, exchange);
-      if (!QUANTISED) shared.used[stage].arrive();
+      if (!QUANTISED) shared.used[stage].publish();
     }
     finish(a, piece, team, first, softmax, sums);
   }
@@ -136,7 +136,7 @@ INLINE void attend_tiles(const Arguments& a, int team) {
 extern "C" __global__ __launch_bounds__(384, 1) void attend(const __grid_constant__ Arguments a) {
   if (threadIdx.x < STAGES) {
     shared.loaded[threadIdx.x].init(QUANTISED ? 1 : 32 + 1);
-    shared.used[threadIdx.x].init(TAKE_TURNS ? 4 : 8);
+    shared.used[threadIdx.x].init(TAKE_TURNS ? 128 : 256);
     fence_for_tensor_cores();  // and for the copy engine
   }
   __syncthreads();

@@ -68,14 +68,9 @@ struct Barrier {
   INLINE void init(int arrivals) {
     asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address(this)), "r"(arrivals) : "memory");
   }
-  // One arrival for this thread. racecheck does not always see that `arrive` speaks for the other lanes.
+  // One arrival for this thread. Every reader must make its own: racecheck lets no lane speak for a warp.
   INLINE void publish() {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address(this)) : "memory");
-  }
-  // One arrival for the whole warp.
-  INLINE void arrive() {
-    __syncwarp();
-    if (lane() == 0) publish();
   }
   // One arrival at this barrier's counterpart in the other block of a cluster of two.
   INLINE void arrive_next_door() {
