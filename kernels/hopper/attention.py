@@ -84,7 +84,8 @@ def sparse_attention(
     pieces, piece_rows = even_splits(tokens, picks, workers if peaks is None else 1)
     arguments = Arguments(scale=scale, empty=empty, tokens=tokens, picks=picks)
     arguments.pieces, arguments.piece_rows = pieces, piece_rows
-    arguments.read_once = q.shape[1] <= max(BLOCKS) and tokens * picks <= rows.numel() // layout.row_bytes
+    one_block = q.shape[1] <= max(BLOCKS)  # several read the same rows
+    arguments.read_once = one_block and tokens * picks <= rows.numel() // layout.row_bytes
     arguments.peaks = None if peaks is None else peaks.data_ptr()
     out, lse = _attend(q[:, None], rows, layout, slots, arguments, min(workers, tokens * pieces), pieces)
     return out[:, 0], lse[:, 0]

@@ -7,7 +7,7 @@
 //
 // A block fills a multiprocessor. Its roles form a pipeline over three tiles of 64 rows:
 //
-//     loaders --landed--> scalers --loaded--> weigher --weighed--> two mixers --mixed--> loaders
+//     loaders --landed--> scalers --loaded--> weigher --weighed--> two mixers --mixed--> loaders, weigher
 #include "many_heads_fp8_load.cuh"
 #include "many_heads_fp8_mix.cuh"
 #include "many_heads_fp8_weigh.cuh"

@@ -19,7 +19,7 @@ INLINE void load_tiles(const Arguments& a) {
 // The engine's rows have one power of two for all four scales, which is then the unit. Any other row gets
 // the unit that puts its largest possible value just inside fp16's range.
 INLINE void read_scales(const Arguments& a) {
-  constexpr int HEADROOM = STORAGE == Type::e4m3 ? 6 : -1;
+  constexpr int HEADROOM = STORAGE == Type::e4m3 ? 6 : -1, HIGHEST = 126 - SUM_SHIFT;
   u32 count = 0, row = threadIdx.x % 64;
   for (Piece piece; piece.advance(a);)
     for (int at = piece.begin; at < piece.end; at += 64, ++count) {
@@ -28,10 +28,10 @@ INLINE void read_scales(const Arguments& a) {
       float4 four = *(const float4*)(stage.rows + row * ROW_BYTES + SCALE_OFFSET);
       float scales[4] = {four.x, four.y, four.z, four.w}, largest = 0;
       UNROLLED (float scale : scales) largest = fmaxf(largest, fabsf(scale));
-      int exponent = min(max(floor_log2(largest), -100), 126 - SUM_SHIFT + min(HEADROOM, 0));
+      int exponent = max(floor_log2(largest), -100);
       bool present = stage.present[row / 32] >> lane() & 1, has_ratios = false;
-      UNROLLED (float scale : scales) has_ratios |= present && scale != power_of_two(exponent);
-      if (has_ratios) exponent -= HEADROOM;
+      UNROLLED (float scale : scales) has_ratios |= present && scale != power_of_two(min(exponent, HIGHEST));
+      exponent = min(has_ratios ? exponent - HEADROOM : exponent, HIGHEST);
       UNROLLED (int i = 0; i < 4; ++i)
         stage.ratios[i][row] = pack<Type::f16>(scales[i] * power_of_two(-exponent), 0);
       stage.units[row] = {power_of_two(exponent), present ? exponent : -INFINITE,

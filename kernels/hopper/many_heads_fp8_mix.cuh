@@ -32,10 +32,10 @@ INLINE void add_tile(float (&sums)[4][32], const Stage& stage, const Block* weig
 }
 
 template <bool WHOLE>
-INLINE void write_sums(const Arguments& a, const Piece& piece, const float (&sums)[4][32], const float* norms) {
+INLINE void write_sums(const Arguments& a, const Piece& piece, const float (&sums)[4][32], Stage& last) {
   i64 first = (piece.first_output(a, WHOLE) + first_column()) * 512 + first_channel() + lane() / 4 * 2;
   UNROLLED (int c = 0; c < 16; ++c) {
-    float norm = of_column(norms, c);
+    float norm = of_column(last.norm, c);
     if (first_column() + own_column(c) >= a.columns) continue;
     UNROLLED (int j = 0; j < 4; ++j) {
       i64 at = first + own_column(c) * 512 + 16 * j;
@@ -67,7 +67,7 @@ INLINE void mix_tiles(const Arguments& a) {
       stage.mixed.publish();
     }
     Stage& last = shared.stages[count++ % STAGES];
-    piece.is_whole(a) ? write_sums<true>(a, piece, sums, last.norm) : write_sums<false>(a, piece, sums, last.norm);
+    piece.is_whole(a) ? write_sums<true>(a, piece, sums, last) : write_sums<false>(a, piece, sums, last);
     last.mixed.publish();
   }
 }

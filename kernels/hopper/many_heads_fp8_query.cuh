@@ -8,7 +8,8 @@ constexpr bool SPLIT_ROPE = QUERY != ROPE;
 INLINE u32 own_chunk(int i) { return i < 8 ? i / 2 * 16 + lane() % 8 * 2 + i % 2 : 64 + lane() % 8; }
 INLINE u32 own_chunk_address(u32 column, int i) {
   if (i == 8) return chunk_address(shared.query + ROPE_BLOCK, column, lane() % 8);
-  return chunk_address(shared.query + lane() % 8 / 4, column, lane() % 4 * 2 + i % 2) + i / 2 * 2 * BLOCK_BYTES;
+  const Block* first = shared.query + lane() % 8 / 4;
+  return chunk_address(first, column, lane() % 4 * 2 + i % 2) + i / 2 * 2 * BLOCK_BYTES;
 }
 
 template <class F>

@@ -29,7 +29,8 @@ INLINE void multiply_rows(float (&of_latent)[32], float (&of_rope)[32], const St
     load(i + 2);
     pin(keys[0]), pin(keys[1]);
     begin_products();
-    UNROLLED (int j = 0; j < 2; ++j) multiply_held<LATENT, true>(of_latent, keys[j], query(2 * i + j), i || j);
+    UNROLLED (int j = 0; j < 2; ++j)
+      multiply_held<LATENT, true>(of_latent, keys[j], query(2 * i + j), i || j);
     finish_products<1>();
     if (i == 13) near_the_end();
   }
@@ -146,10 +147,11 @@ INLINE void weigh_tiles(const Arguments& a) {
       score(scores, stage, [&] {
         if (at > piece.begin) shared.stages[(count - 1) % STAGES].weighed.publish();
       });
-      if (!SPARSE && a.causal_rows && length - at < 64 + a.causal_rows) hide_later_rows(scores, a, length - at);
+      if (!SPARSE && a.causal_rows && length - at < 64 + a.causal_rows)
+        hide_later_rows(scores, a, length - at);
       softmax.weigh(scores, stage);
-      u32 next = count + 1;  // takes the stage of the tile whose weights these replace
-      shared.stages[next % STAGES].mixed.wait(next / STAGES - 1);
+      u32 older = count + STAGES - 2;  // the tile whose weights these replace, a round on
+      shared.stages[older % STAGES].mixed.wait(older / STAGES - 1);
       store_block<LATENT>(shared.weights + count % 2, scores);
       fence_for_tensor_cores();
     }

@@ -16,7 +16,7 @@ struct Stage {
   alignas(128) char rows[64 * ROW_BYTES];
   Unit units[64];
   unsigned short ratios[4][64 + 8];  // [scale][row], in fp16
-  float decay[64];                   // per column, if `moved`: the factor for what was summed before this tile
+  float decay[64];                   // per column, if `moved`: the factor for what was summed before
   float norm[64];                    // per column, with a piece's last tile: the factor for the result
   u32 present[2];                    // a bit for each row
   bool has_ratios[2];                // whether any is other than 1, in each half of the rows

@@ -1,5 +1,5 @@
-// A warpgroup's tensor cores. Their operands are blocks: 64 rows of 64 16-bit values, as 16-byte chunks in the
-// 128-byte swizzle. Blocks that lie one after another continue each other's rows.
+// A warpgroup's tensor cores. Their operands are blocks: 64 rows of 64 16-bit values, as 16-byte chunks in
+// the 128-byte swizzle. Blocks that lie one after another continue each other's rows.
 #pragma once
 #include "ptx.cuh"
 
@@ -19,7 +19,8 @@ INLINE void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "mem
 // Closes a group of products, and waits for all but the last RUNNING groups.
 template <int RUNNING = 0>
 INLINE void finish_products() {
-  asm volatile("wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned %0;" ::"n"(RUNNING) : "memory");
+  asm volatile("wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned %0;" ::"n"(RUNNING)
+               : "memory");
 }
 // Keeps the compiler from moving uses of an operand across the two calls above.
 template <int N>
@@ -86,7 +87,8 @@ INLINE void multiply_held(float (&d)[32], const u32 (&a)[4], u32 b, bool add) {
 #undef ISSUE
 }
 
-// d[64, 128] = (add ? d : 0) + a b^T, over 128 bytes of each row. a[k] is from `load_matrices`, and b two blocks.
+// d[64, 128] = (add ? d : 0) + a b^T, over 128 bytes of each row.
+// a[k] is from `load_matrices`, and b two blocks.
 template <Type T>
 INLINE void multiply_transposed(float (&d)[64], const u32 (&a)[4][4], u32 b, bool add) {
   UNROLLED (int k = 0; k < 4; ++k) {

@@ -91,10 +91,10 @@ def merge(
     _, columns, latent = partials.out.shape
     table, even = (split.pieces, 0) if isinstance(split, Plan) else (None, split)
     typical = split.workers // len(out) if isinstance(split, Plan) else split
-    at_once = min(128, max(8, triton.next_power_of_2(typical)))
-    channels = min(4096 // at_once, triton.next_power_of_2(latent))
     # With many columns in few pieces, the time goes on starting programs and on pieces that are not there.
-    block, at_once = (2, 4) if columns > 32 and typical <= 4 else (1, at_once)
+    block = 2 if columns > 32 and typical <= 4 else 1
+    at_once = min(128, max(8 // block, triton.next_power_of_2(typical)))
+    channels = min(4096 // (block * at_once), triton.next_power_of_2(latent))
     _merge[(len(out) * triton.cdiv(columns, block), triton.cdiv(latent, channels))](
         partials.out, partials.lse, table, out, lse, empty, even, columns, latent, at_once, block, channels,
         early, launch_pdl=early,
