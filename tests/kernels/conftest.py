@@ -5,11 +5,14 @@ from functools import partial
 import pytest
 import torch
 
-from latentserve.kernels.target import find_target
+from latentserve.kernels.target import Target, find_target
 from tests.kernels import harness
+from tests.kernels.attention_cases import BF16, FP16
 
 GPU_VARIANTS = ("portable", "sm_80", "sm_86")
 """The GPU's own settings, integer FP8, and small tiles."""
+ATTENTION_VARIANTS = [v for v in harness.VARIANTS if harness.FULL or v.values[0] in ("auto", "sm_80")]
+"""Compiling takes seconds a kernel, so by default the other variants get one test."""
 
 
 @pytest.fixture(scope="session")
@@ -42,3 +45,34 @@ def compile_target(request):
 
 def _on_gpu(variant, check, *args):
     return check(find_target(torch.device("cuda"), variant), "cuda", *args)
+
+
+def _run_on(request, check, *args):
+    """The interpreter's bfloat16 is wrong, so there float16 stands in for it."""
+    if request.param == "interpreter":
+        return request.getfixturevalue("interpret")(check, *(FP16 if arg is BF16 else arg for arg in args))
+    torch.manual_seed(0)
+    if request.param == "twin":
+        return check(Target(), "cpu", *args)
+    if (
+        request.param.startswith("sm_")
+        and int(request.param[3:]) >= 89
+        and torch.cuda.get_device_capability() < (8, 9)
+    ):
+        pytest.skip("needs FP8 hardware")
+    return check(find_target(torch.device("cuda"), request.param), "cuda", *args)
+
+
+@pytest.fixture(params=["twin", "interpreter", *ATTENTION_VARIANTS])
+def anywhere(request):
+    return partial(_run_on, request)
+
+
+@pytest.fixture(params=["twin", *ATTENTION_VARIANTS])
+def natively(request):
+    return partial(_run_on, request)
+
+
+@pytest.fixture(params=ATTENTION_VARIANTS)
+def on_device(request):
+    return partial(_run_on, request)

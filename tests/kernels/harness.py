@@ -7,6 +7,8 @@ from contextlib import contextmanager
 from types import SimpleNamespace
 from unittest import mock
 
+import pytest
+
 from latentserve.kernels.target import SHARED_MEMORY, Path, Target
 
 FULL = os.environ.get("KERNEL_MATRIX") == "full"
@@ -14,6 +16,12 @@ FULL = os.environ.get("KERNEL_MATRIX") == "full"
 
 ARCHS = tuple(SHARED_MEMORY) if FULL else (86,)
 """sm_86 has neither FP8 hardware nor much shared memory."""
+
+VARIANTS = [
+    pytest.param(name, marks=pytest.mark.gpu)
+    for name in ("auto", "portable", *map("sm_{}".format, SHARED_MEMORY))
+]
+"""What `--kernels` can choose."""
 
 MULTIPROCESSORS = {80: 108, 86: 84, 89: 142, 90: 78, 100: 148, 120: 188}
 

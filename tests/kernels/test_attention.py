@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import replace
-from functools import partial
 from unittest import mock
 
 import pytest
@@ -12,7 +11,7 @@ from latentserve.kernels import prefill
 from latentserve.kernels.layout import RowLayout
 from latentserve.kernels.portable import two_pass_dense, two_pass_sparse
 from latentserve.kernels.rows import read_rows, write_rows
-from latentserve.kernels.target import SHARED_MEMORY, Path, Target, find_target
+from latentserve.kernels.target import Path, Target
 from tests.kernels.attention_cases import (
     BF16,
     E4M3,
@@ -32,46 +31,10 @@ from tests.kernels.attention_cases import (
     scale_of,
     sparse,
 )
-from tests.kernels.harness import FULL
+from tests.kernels.harness import VARIANTS
+from tests.kernels.test_attention_ranges import check_scales
 
-VARIANTS = [
-    pytest.param(name, marks=pytest.mark.gpu)
-    for name in ("auto", "portable", *map("sm_{}".format, SHARED_MEMORY))
-]
-GPU = VARIANTS if FULL else [variant for variant in VARIANTS if variant.values[0] in ("auto", "sm_80")]
-"""Compiling takes seconds a kernel, so by default the other variants get one test."""
 LENGTHS = [130, 0, 1, 64, 577, 0]
-
-
-def run_on(request, check, *args):
-    """The interpreter's bfloat16 is wrong, so there float16 stands in for it."""
-    if request.param == "interpreter":
-        return request.getfixturevalue("interpret")(check, *(FP16 if arg is BF16 else arg for arg in args))
-    torch.manual_seed(0)
-    if request.param == "twin":
-        return check(Target(), "cpu", *args)
-    if (
-        request.param.startswith("sm_")
-        and int(request.param[3:]) >= 89
-        and torch.cuda.get_device_capability() < (8, 9)
-    ):
-        pytest.skip("needs FP8 hardware")
-    return check(find_target(torch.device("cuda"), request.param), "cuda", *args)
-
-
-@pytest.fixture(params=["twin", "interpreter", *GPU])
-def anywhere(request):
-    return partial(run_on, request)
-
-
-@pytest.fixture(params=["twin", *GPU])
-def natively(request):
-    return partial(run_on, request)
-
-
-@pytest.fixture(params=GPU)
-def on_device(request):
-    return partial(run_on, request)
 
 
 def check_shape(target, device, dtype, storage, heads, queries=1, widths=(512, 64)):
@@ -94,7 +57,7 @@ def test_every_gpus_variant(natively, heads):
     natively(check_shape, BF16, E4M3, heads)
 
 
-@pytest.mark.parametrize("heads", [1, 3, 8, 20, 32, 64, 100])
+@pytest.mark.parametrize("heads", [1, 3, 8, 20, 32, 33, 64, 100])
 def test_any_head_count(natively, heads):
     natively(check_shape, BF16, E4M3, heads)
 
@@ -184,6 +147,7 @@ def check_in_two_passes(target, device, check, *args):
         (check_holes, FP16, None, 37, 40),
         (check_options, FP16, True, 1, 12),
         (check_shape, FP16, E4M3, 70, 2, (128, 16)),
+        (check_scales, FP16, False, 70, 0, 2),
         (check_sink,),
     ],
     ids=lambda case: "-".join([case[0].__name__, *map(str, case[1:])]),
@@ -195,37 +159,6 @@ def test_many_columns_take_two_passes(everywhere, case):
 def test_two_passes_keep_their_accuracy(on_gpu):
     on_gpu(check_in_two_passes, check_holes, BF16, E5M2, 2500, 128)
     on_gpu(check_in_two_passes, check_scales, BF16, False, 128, 0, 20)
-
-
-def check_scales(target, device, dtype, one_scale, heads, power, spread):
-    """Rows of size 2^power, and queries that make up for it."""
-    torch.manual_seed(0)
-    cache = fill_cache(FP8_ROWS, [70, 300], device, size=2.0**power, spread=spread, one_scale=one_scale)
-    q = random_query(FP8_ROWS, FP32, device, 2, 1, heads)
-    q[..., :512] *= 2.0 ** -(power + spread - 1)
-    check_both(target, q.to(dtype), cache)
-
-
-def test_four_arbitrary_scales_are_read(anywhere):
-    anywhere(check_scales, BF16, False, 16, 0, 2)
-
-
-@pytest.mark.parametrize("heads", [16, 128])
-@pytest.mark.parametrize("one_scale", [True, False, 0.98], ids=["one scale", "four scales", "a few with four"])
-@pytest.mark.parametrize(("power", "spread"), [(-40, 2), (40, 2), (0, 20)])
-def test_tiny_and_huge_values_keep_their_accuracy(natively, one_scale, heads, power, spread):
-    natively(check_scales, BF16, one_scale, heads, power, spread)
-
-
-def check_uneven_queries(target, device):
-    q = random_query(FP8_ROWS, BF16, device, 2, 1, 16)
-    q *= torch.logspace(-12, 3, 16, base=2, device=device).to(BF16)[:, None]
-    q[:, :, 0] = 0
-    check_both(target, q, fill_cache(FP8_ROWS, [70, 900], device, spread=0))
-
-
-def test_heads_of_very_different_sizes_share_a_call(natively):
-    natively(check_uneven_queries)
 
 
 def check_strided(target, device):

@@ -14,7 +14,7 @@ from latentserve.kernels.hopper import prefill as hopper_prefill
 from latentserve.kernels.hopper.nvrtc import compile_cubin
 from latentserve.kernels.layout import RowLayout
 from latentserve.kernels.target import Path, Target, find_target
-from tests.kernels import test_attention, test_matmuls, test_prefill
+from tests.kernels import test_attention, test_attention_ranges, test_matmuls, test_prefill
 from tests.kernels.attention_cases import BF16, E4M3, E5M2, FP8_ROWS, FP16, FP32
 from tests.kernels.harness import compiling, sample
 
@@ -112,7 +112,7 @@ def test_experts_leave_what_they_cannot_tile_to_the_portable_kernel(dtype, kind,
         (test_attention.check_holes, BF16, E4M3, 37),
         (test_attention.check_holes, BF16, E4M3, 1500),
         (test_attention.check_holes, BF16, None, 1500),
-        (test_attention.check_uneven_queries,),
+        (test_attention_ranges.check_uneven_queries,),
         (test_attention.check_strided,),
         (test_attention.check_recycling,),
         (test_attention.check_many_sequences, 16),
