@@ -110,10 +110,12 @@ def ragged_lengths(total: int) -> list[int]:
     raise ValueError(f"{total} tokens are too few")
 
 
-def sparse(batch: int, heads: int, queries: int = 1) -> Work:
+def sparse(batch: int, heads: int, queries: int = 1, found: int = PICKS) -> Work:
+    """Picks after the first `found` are holes, as in a context of that length."""
     table, q = shuffled(batch, CONTEXT // 64), normal(batch, queries, heads, 576)
     rows, positions = fp8_pool(table.numel()), picks(batch * queries).view(batch, -1)
     slots = (table.gather(1, positions // 64) * 64 + positions % 64).int().view(batch, queries, PICKS)
+    slots[..., found:] = -1
 
     def on(target: Target, q: Tensor = q) -> Call:
         arguments = target, q.flatten(0, 1), rows, FP8_ROWS, slots.flatten(0, 1), SCALE
@@ -125,8 +127,8 @@ def sparse(batch: int, heads: int, queries: int = 1) -> Work:
     return Work(
         on,
         on(TWIN, q.float()),
-        len(slots.unique()) * FP8_ROWS.row_bytes + q.nbytes + slots.nbytes,
-        slots.numel() * heads * PAIR_FLOPS,
+        len(slots[..., :found].unique()) * FP8_ROWS.row_bytes + q.nbytes + slots.nbytes,
+        batch * queries * found * heads * PAIR_FLOPS,
         drop_in=through(flash_mla, q),
         peer=with_flash_mla(lambda library: through(library, padded(q))),
     )
@@ -203,6 +205,7 @@ CELLS: dict[str, Callable[[], Work]] = {
     "sparse-16-small": partial(sparse, 4, 16),
     "sparse-64": partial(sparse, 128, 64),
     "sparse-128": partial(sparse, 128, 128, 2),
+    "sparse-128-short": partial(sparse, 128, 128, 2, 500),
     "sparse-prefill-16": partial(sparse_prefill, 4096, 16),
     "sparse-prefill-128": partial(sparse_prefill, 4096, 128),
     "dense-prefill": partial(dense_prefill, 8192, 16),

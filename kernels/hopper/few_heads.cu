@@ -43,7 +43,7 @@ INLINE void copy_tile(const Arguments& a, u32 to, const Rows& rows, Barrier& loa
       }
     loaded.arrive_after_copies();
   }
-  if (lane() == 0) loaded.publish();
+  loaded.publish();
 }
 
 INLINE void load_tiles(const Arguments& a) {
@@ -135,7 +135,7 @@ INLINE void attend_tiles(const Arguments& a, int team) {
 
 extern "C" __global__ __launch_bounds__(384, 1) void attend(const __grid_constant__ Arguments a) {
   if (threadIdx.x < STAGES) {
-    shared.loaded[threadIdx.x].init(QUANTISED ? 1 : 32 + 1);
+    shared.loaded[threadIdx.x].init(QUANTISED ? 32 : 64);
     shared.used[threadIdx.x].init(TAKE_TURNS ? 128 : 256);
     fence_for_tensor_cores();  // and for the copy engine
   }

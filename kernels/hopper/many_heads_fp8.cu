@@ -17,7 +17,7 @@ static_assert(sizeof(Shared) <= SHARED_BYTES);
 extern "C" __global__ __launch_bounds__(512, 1) void attend(const __grid_constant__ Arguments a) {
   if (threadIdx.x < STAGES) {
     Stage& stage = shared.stages[threadIdx.x];
-    stage.landed.init(2);
+    stage.landed.init(64);
     stage.loaded.init(64);
     stage.weighed.init(128);
     stage.mixed.init(256);

@@ -31,6 +31,16 @@ INLINE void add_tile(float (&sums)[4][32], const Stage& stage, const Block* weig
   }
 }
 
+INLINE void mix_tile(float (&sums)[4][32], const Stage& stage, const Block* weights) {
+  bool needs_ratios = stage.needs_ratios();
+  if (stage.moved)
+    UNROLLED (int c = 0; c < 16; ++c)
+      UNROLLED (int i = 0; i < 8; ++i) sums[i / 2][element(c, i % 2)] *= of_column(stage.decay, c);
+  UNROLLED (auto& some : sums) pin(some);
+  needs_ratios ? add_tile<true>(sums, stage, weights) : add_tile<false>(sums, stage, weights);
+  UNROLLED (auto& some : sums) pin(some);
+}
+
 template <bool WHOLE>
 INLINE void write_sums(const Arguments& a, const Piece& piece, const float (&sums)[4][32], Stage& last) {
   i64 first = (piece.first_output(a, WHOLE) + first_column()) * 512 + first_channel() + lane() / 4 * 2;
@@ -54,15 +64,8 @@ INLINE void mix_tiles(const Arguments& a) {
     float sums[4][32] = {};
     for (int left = piece.end - piece.begin;; left -= 64, ++count) {
       Stage& stage = shared.stages[count % STAGES];
-      const Block* weights = shared.weights + count % 2;
       stage.weighed.wait(count / STAGES);
-      bool needs_ratios = stage.needs_ratios();
-      if (stage.moved)
-        UNROLLED (int c = 0; c < 16; ++c)
-          UNROLLED (int i = 0; i < 8; ++i) sums[i / 2][element(c, i % 2)] *= of_column(stage.decay, c);
-      UNROLLED (auto& some : sums) pin(some);
-      needs_ratios ? add_tile<true>(sums, stage, weights) : add_tile<false>(sums, stage, weights);
-      UNROLLED (auto& some : sums) pin(some);
+      if (!stage.is_skipped()) mix_tile(sums, stage, shared.weights + count % 2);
       if (left <= 64) break;
       stage.mixed.publish();
     }

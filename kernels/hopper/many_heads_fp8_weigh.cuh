@@ -144,9 +144,14 @@ INLINE void weigh_tiles(const Arguments& a) {
       float scores[32];
       stage.loaded.wait(count / STAGES);
       // The tile before is handed on late, so that the tensor cores mix it during this one's softmax.
-      score(scores, stage, [&] {
+      auto hand_on = [&] {
         if (at > piece.begin) shared.stages[(count - 1) % STAGES].weighed.publish();
-      });
+      };
+      if (stage.is_skipped()) {
+        hand_on();
+        continue;
+      }
+      score(scores, stage, hand_on);
       if (!SPARSE && a.causal_rows && length - at < 64 + a.causal_rows)
         hide_later_rows(scores, a, length - at);
       softmax.weigh(scores, stage);

@@ -23,6 +23,7 @@ struct Stage {
   bool moved;
   Barrier landed, loaded, weighed, mixed;
 
+  INLINE bool is_skipped() const { return SPARSE && uniform(!(present[0] | present[1])); }
   INLINE bool needs_ratios() const { return uniform(*(const unsigned short*)has_ratios); }
 };
 

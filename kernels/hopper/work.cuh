@@ -97,13 +97,20 @@ struct Rows {
     present = __ballot_sync(~0u, slot < a.slot_count);
   }
 
-  // Counts as one arrival. Each lane's `to` is ROW_BYTES past the one before.
+  // Every lane arrives. Each one's `to` is ROW_BYTES past the one before. Absent rows are cleared here:
+  // if all blocks copied `zero_row`, they would queue for one part of the L2 cache.
   INLINE void copy_fp8(const Arguments& a, u32 to, Barrier& landed) const {
-    if (lane() == 0) landed.expect(32 * ROW_BYTES);
+    bool absent = ~present >> lane() & 1;
+    if (absent) {
+      ROLLED (int byte = 0; byte < ROW_BYTES; byte += 16) store_shared(to + byte, {});
+      fence_for_tensor_cores();  // and for the copy engine
+    }
+    lane() == 0 ? landed.expect(__popc(present) * ROW_BYTES) : landed.publish();
     __syncwarp();
-    if (SPARSE || present != ~0u)
+    if (!SPARSE && present == ~0u) {
+      if (lane() == 0) copy_bulk(to, own, 32 * ROW_BYTES, landed, false);
+    } else if (!absent) {
       copy_bulk(to, own, ROW_BYTES, landed, SPARSE && a.read_once);
-    else if (lane() == 0)
-      copy_bulk(to, own, 32 * ROW_BYTES, landed, false);
+    }
   }
 };
