@@ -37,9 +37,9 @@ INLINE void copy_tile(const Arguments& a, u32 to, const Rows& rows, Barrier& loa
     if (!is_skipped(rows.present))
       UNROLLED (int pass = 0; pass < 8; ++pass) {
         u32 row = 4 * pass + lane() / 8, own = lane() % 8 * 16;
-        const char* source = (const char*)from_lane((i64)rows.own, row) + own;
+        const char* from = (const char*)from_lane((i64)rows.own, row);
         UNROLLED (int byte = 0; byte < ROW_BYTES; byte += 128)
-          copy_async(to + place_of(row, own) + byte, source + byte);
+          copy_async(to + place_of(row, own) + byte, from + own + byte, is_zero_row(from));
       }
     loaded.arrive_after_copies();
   }
@@ -66,13 +66,13 @@ INLINE void load_tiles(const Arguments& a) {
 INLINE void finish(const Arguments& a, const Piece& piece, int team, int first, const Softmax& softmax,
                    Sums& sums) {
   u32 thread = threadIdx.x % 128;
-  auto meet_writers = [&] { TAKE_TURNS ? meet(3, 256) : meet(1 + team, 128); };
-  meet_writers();  // the last piece's result has been written
+  auto meet_writers = [&](int point) { TAKE_TURNS ? meet(point, 256) : meet(1 + team, 128); };
+  meet_writers(3);  // the last piece's result has been written
   softmax.publish(shared.exchanges[team]);
   if (TAKE_TURNS && team == 1)
     UNROLLED (int j = 0; j < 16; ++j)
       shared.sums[j][thread] = {sums.values[j][0], sums.values[j][1], sums.values[j][2], sums.values[j][3]};
-  meet_writers();
+  meet_writers(4);
   if (TAKE_TURNS && team == 1) return;
   Summary both[2];
   float own[2] = {1, 1}, other[2];

@@ -6,12 +6,18 @@ INLINE void load_tiles(const Arguments& a) {
   u32 count = 0, row = threadIdx.x % 64;
   for (Piece piece; piece.advance(a);) {
     prefetch_to_l2(query_of(a, piece.sequence, first_column() + row), QUERY_BYTES);
+    if (int ahead = piece.begin + 32 * row; SPARSE && ahead < piece.end)  // skipped tiles cannot hide this
+      prefetch_line_to_l2((const char*)(a.index + piece.sequence * a.index_stride + ahead));
     for (int at = piece.begin; at < piece.end; at += 64, ++count) {
       Stage& stage = shared.stages[count % STAGES];
       Rows rows(a, piece, at + row);
+      bool skipped = SPARSE && !(rows.present | Rows(a, piece, at + (row ^ 32)).present);
       stage.mixed.wait(count / STAGES - 1);
       if (lane() == 0) stage.present[row / 32] = rows.present;
-      rows.copy_fp8(a, address(stage.rows) + row * ROW_BYTES, stage.landed);
+      if (skipped)
+        stage.landed.publish();
+      else
+        rows.copy_fp8(a, address(stage.rows) + row * ROW_BYTES, stage.landed);
     }
   }
 }

@@ -55,7 +55,8 @@ INLINE void load_queries(const Arguments& a, int sequence) {
   u32 first = threadIdx.x % 128 / 8;
   ROLLED (u32 column = first; column < 64; column += 16) {
     const char* from = query_of(a, sequence, first_column() + column);
-    UNROLLED (int i = 0; i < 9; ++i) copy_async(own_chunk_address(column, i), from + 16 * own_chunk(i));
+    UNROLLED (int i = 0; i < 9; ++i)
+      copy_async(own_chunk_address(column, i), from + 16 * own_chunk(i), is_zero_row(from));
   }
   wait_for_copies();
   ROLLED (u32 column = first; column < 64; column += 16) {

@@ -31,8 +31,9 @@ INLINE bool is_first_owner() { return lane() % 8 < 4; }
 // Copies a warp's 16 rows.
 INLINE void copy_rows(Block* to, const char* own) {
   UNROLLED (int i = 0; i < 4; ++i) {
-    const char* from = (const char*)__shfl_sync(~0u, (i64)own, i, 8) + lane() % 8 * 16;
+    const char* from = (const char*)__shfl_sync(~0u, (i64)own, i, 8);
     u32 first = (chunk_address(to, first_row_of_warp() + lane() / 8, lane() % 8) ^ i % 2 * 64) + i * 4 * 128;
-    UNROLLED (int b = 0; b < 9; ++b) copy_async(first + b * BLOCK_BYTES, from + b * 128);
+    UNROLLED (int b = 0; b < 9; ++b)
+      copy_async(first + b * BLOCK_BYTES, from + lane() % 8 * 16 + b * 128, is_zero_row(from));
   }
 }

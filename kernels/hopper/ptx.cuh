@@ -104,8 +104,11 @@ struct Barrier {
 
 // Global and shared memory, 16 bytes at a time.
 
-INLINE void copy_async(u32 to, const char* from) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to), "l"(from) : "memory");
+// With `clear`, it reads nothing and writes zeros.
+INLINE void copy_async(u32 to, const char* from, bool clear) {
+  asm volatile("{.reg .pred p; setp.ne.u32 p, %2, 0; cp.async.cg.shared.global [%0], [%1], 16, p;}" ::"r"(to),
+               "l"(from), "r"(u32(clear))
+               : "memory");
 }
 // From one of the rows at `from`. For a negative row it reads nothing and writes zeros.
 INLINE void copy_or_clear_async(u32 to, const char* from, int row, int stride) {

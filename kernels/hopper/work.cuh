@@ -34,8 +34,10 @@ struct Arguments {
 
 constexpr float LN_2 = 0.69314718f;
 
-// Stands in for holes and for rows past the end, whose real bytes may be NaN.
+// Stands in for holes and for rows past the end, whose real bytes may be NaN. Copies clear their place
+// and do not read it, or all blocks would queue for one part of the L2 cache.
 __device__ const uint4 zero_row[QUERY_BYTES / 16] = {};
+INLINE bool is_zero_row(const char* row) { return row == (const char*)zero_row; }
 
 INLINE int first_column() { return blockIdx.x * COLUMNS; }
 
@@ -97,10 +99,9 @@ struct Rows {
     present = __ballot_sync(~0u, slot < a.slot_count);
   }
 
-  // Every lane arrives. Each one's `to` is ROW_BYTES past the one before. Absent rows are cleared here:
-  // if all blocks copied `zero_row`, they would queue for one part of the L2 cache.
+  // Every lane arrives. Each one's `to` is ROW_BYTES past the one before.
   INLINE void copy_fp8(const Arguments& a, u32 to, Barrier& landed) const {
-    bool absent = ~present >> lane() & 1;
+    bool absent = is_zero_row(own);
     if (absent) {
       ROLLED (int byte = 0; byte < ROW_BYTES; byte += 16) store_shared(to + byte, {});
       fence_for_tensor_cores();  // and for the copy engine
