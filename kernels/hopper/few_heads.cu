@@ -66,13 +66,13 @@ INLINE void load_tiles(const Arguments& a) {
 INLINE void finish(const Arguments& a, const Piece& piece, int team, int first, const Softmax& softmax,
                    Sums& sums) {
   u32 thread = threadIdx.x % 128;
-  auto meet_writers = [&](int point) { TAKE_TURNS ? meet(point, 256) : meet(1 + team, 128); };
-  meet_writers(3);  // the last piece's result has been written
+  auto meet_writers = [&] { TAKE_TURNS ? meet(3, 256) : meet(1 + team, 128); };
+  meet_writers();  // the last piece's result has been written
   softmax.publish(shared.exchanges[team]);
   if (TAKE_TURNS && team == 1)
     UNROLLED (int j = 0; j < 16; ++j)
       shared.sums[j][thread] = {sums.values[j][0], sums.values[j][1], sums.values[j][2], sums.values[j][3]};
-  meet_writers(4);
+  meet_writers();
   if (TAKE_TURNS && team == 1) return;
   Summary both[2];
   float own[2] = {1, 1}, other[2];
@@ -131,6 +131,7 @@ INLINE void attend_tiles(const Arguments& a, int team) {
     }
     finish(a, piece, team, first, softmax, sums);
   }
+  if (TAKE_TURNS) meet(3, 256);  // racecheck can lose the last meeting of a team that exits straight after it
 }
 
 extern "C" __global__ __launch_bounds__(384, 1) void attend(const __grid_constant__ Arguments a) {
