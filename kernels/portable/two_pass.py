@@ -109,7 +109,8 @@ def weigh(
         scales += (_scale(rows, slot, present, i, ROW),)
     rope = load_rope(rows, slot, present, ROW).to(dtype)
     scores = tl.dot(load_tile(q + ROW.latent, real, ROW.rope, ROW.rope_tile), rope.T)
-    for start in range(0, ROW.latent, STEP):
+    width = ROW.latent * tl.max(present.to(tl.int32), 0) if SPARSE else ROW.latent  # a run may be all holes
+    for start in range(0, width, STEP):
         own = scales[0]
         for i in tl.static_range(1, len(scales)):
             own = tl.where(start // SCALE_TILE == i, scales[i], own)

@@ -14,6 +14,7 @@ from latentserve.kernels.portable.two_pass import LOWEST, RUN
 from latentserve.kernels.target import Target
 
 BUFFER_BYTES = 128 << 20
+MOST_RUNS = tl.constexpr(128)
 
 
 def covers(target: Target, layout: RowLayout, q: Tensor, picks: int) -> bool:
@@ -21,7 +22,7 @@ def covers(target: Target, layout: RowLayout, q: Tensor, picks: int) -> bool:
     tokens, heads, _ = q.shape
     programs = tokens * triton.cdiv(heads, 128) * (layout.latent // SCALE_TILE.value)
     fills = 2 * programs >= target.multiprocessors
-    return two_pass.suits(layout, q.dtype, heads) and 0 < picks <= 16_384 and fills
+    return two_pass.suits(layout, q.dtype, heads) and 0 < picks <= MOST_RUNS.value * RUN.value and fills
 
 
 def sparse_attention(
@@ -80,7 +81,10 @@ def _mix(
     token, real, at = (first + place).to(tl.int64), head < heads, place * runs * heads + head
     top, total = tl.full([HEADS], LOWEST, tl.float32), tl.zeros([HEADS], tl.float32)
     top, total = two_pass.join(top, total, runs, real, scratch, at, heads)
-    source, mixed = (slots + token * picks, 0, picks, pool), tl.zeros([HEADS, SCALE_TILE], tl.float32)
+    run = tl.arange(0, MOST_RUNS)  # a short context leaves the last ones empty
+    filled = tl.load(scratch[2] + (place * runs + run) * heads, run < runs, 0) != 0
+    end = tl.minimum(tl.max(tl.where(filled, run + 1, 0), 0) * RUN, picks)
+    source, mixed = (slots + token * picks, 0, end, pool), tl.zeros([HEADS, SCALE_TILE], tl.float32)
     mixed = two_pass.mix((mixed,), rows, source, start, top, real, scratch, at, heads, ROW, PIN, True)[0]
     column, seen = token * heads + head, total != 0
     mixed *= tl.where(seen, 1 / total, 0)[:, None]
