@@ -21,7 +21,7 @@ struct Shared {
   Exchange exchanges[2];  // one for each team
   float4 sums[16][128];   // the second team's, when a piece ends
   u32 present[STAGES];    // a bit for each row
-  Barrier loaded[STAGES], used[STAGES];
+  Barrier loaded[STAGES], used[STAGES], both_teams;
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
 extern __shared__ Shared shared_memory[];
@@ -66,13 +66,17 @@ INLINE void load_tiles(const Arguments& a) {
 INLINE void finish(const Arguments& a, const Piece& piece, int team, int first, const Softmax& softmax,
                    Sums& sums) {
   u32 thread = threadIdx.x % 128;
-  auto meet_writers = [&] { TAKE_TURNS ? meet(3, 256) : meet(1 + team, 128); };
-  meet_writers();  // the last piece's result has been written
+  auto meet_writers = [&](int round) {
+    if (!TAKE_TURNS) return meet(1 + team, 128);
+    shared.both_teams.publish();  // racecheck reports hazards across `meet` here, in some runs
+    shared.both_teams.wait(round);
+  };
+  meet_writers(0);  // the last piece's result has been written
   softmax.publish(shared.exchanges[team]);
   if (TAKE_TURNS && team == 1)
     UNROLLED (int j = 0; j < 16; ++j)
       shared.sums[j][thread] = {sums.values[j][0], sums.values[j][1], sums.values[j][2], sums.values[j][3]};
-  meet_writers();
+  meet_writers(1);
   if (TAKE_TURNS && team == 1) return;
   Summary both[2];
   float own[2] = {1, 1}, other[2];
@@ -131,13 +135,13 @@ INLINE void attend_tiles(const Arguments& a, int team) {
     }
     finish(a, piece, team, first, softmax, sums);
   }
-  if (TAKE_TURNS) meet(3, 256);  // racecheck can lose the last meeting of a team that exits straight after it
 }
 
 extern "C" __global__ __launch_bounds__(384, 1) void attend(const __grid_constant__ Arguments a) {
   if (threadIdx.x < STAGES) {
     shared.loaded[threadIdx.x].init(QUANTISED ? 32 : 64);
     shared.used[threadIdx.x].init(TAKE_TURNS ? 128 : 256);
+    if (threadIdx.x == 0) shared.both_teams.init(256);
     fence_for_tensor_cores();  // and for the copy engine
   }
   __syncthreads();
