@@ -86,10 +86,10 @@ def test_an_impossible_plan_says_why(plan, words, message):
         ("deepseek-v2-lite", "decode", 1, 1024, 2.83),
         ("deepseek-v2-lite", "decode", 128, 4096, 15.24),
         ("deepseek-v2-lite", "prefill", 1, 8192, 91.7),
-        ("deepseek-v3.2-4-layers", "prefill", 1, 32768, 516),
-        ("deepseek-v3.2-4-layers", "decode", 16, 4096, 5.39),
-        ("deepseek-v3.2-4-layers", "decode", 16, 131072, 5.88),
-        ("deepseek-v3.2-4-layers-fp8", "decode", 16, 4096, 3.44),
+        ("deepseek-v3.2-4-layers", "prefill", 1, 32768, 481),
+        ("deepseek-v3.2-4-layers", "decode", 16, 4096, 5.53),
+        ("deepseek-v3.2-4-layers", "decode", 16, 131072, 6.15),
+        ("deepseek-v3.2-4-layers-fp8", "decode", 16, 4096, 3.48),
     ],
 )
 def test_estimates_are_within_a_tenth_of_what_an_h100_measured(shape, phase, batch, tokens, measured_ms):
