@@ -15,6 +15,7 @@
 
 constexpr int STAGES = 4;  // more tiles in flight only delay the queries and results behind them
 constexpr bool TAKE_TURNS = COLUMNS == 16;
+constexpr int STRIDE = TAKE_TURNS ? 2 : 1;  // from one of a team's tiles to its next
 
 struct Shared {
   alignas(128) char tiles[STAGES][TILE * ROW_BYTES];
@@ -104,14 +105,14 @@ INLINE void finish(const Arguments& a, const Piece& piece, int team, int first, 
 INLINE void attend_tiles(const Arguments& a, int team) {
   int first = first_column() + (TAKE_TURNS ? 0 : 16 * team);
   Exchange& exchange = shared.exchanges[team];
-  u32 count = 0;
+  u32 count = TAKE_TURNS ? team : 0;
+  int at = count * TILE;  // between pieces: where this team starts in the next
   for (Piece piece; piece.advance(a);) {
     int length = SPARSE ? 0 : a.lengths[piece.sequence];
     Query query(a, piece.sequence, first + lane() / 4);
     Softmax softmax;
     Sums sums;
-    for (int at = piece.begin; at < piece.end; at += TILE, ++count) {
-      if (TAKE_TURNS && count % 2 != team) continue;
+    for (at += piece.begin; at < piece.end; at += STRIDE * TILE, count += STRIDE) {
       u32 stage = count % STAGES;
       const char* tile = shared.tiles[stage];
       shared.loaded[stage].wait(count / STAGES);
@@ -133,6 +134,7 @@ INLINE void attend_tiles(const Arguments& a, int team) {
       sums.add(latents, exchange);
       if (!QUANTISED) shared.used[stage].publish();
     }
+    at = TAKE_TURNS ? (at - piece.end) & TILE : 0;
     finish(a, piece, team, first, softmax, sums);
   }
 }
@@ -148,10 +150,10 @@ extern "C" __global__ __launch_bounds__(384, 1) void attend(const __grid_constan
   admit_next_kernel();
   int warpgroup = uniform(threadIdx.x / 128);
   if (warpgroup < 2) {
-    grow_registers<216>();
+    grow_registers<224>();
     attend_tiles(a, warpgroup);
   } else {
-    shrink_registers<72>();
+    shrink_registers<56>();
     load_tiles(a);
   }
 }
