@@ -84,7 +84,7 @@ INLINE void write_lse(const Arguments& a, i64 at, bool whole, float total, float
   (whole ? a.lse : a.partial_lse)[at] = whole && total == 0 ? a.empty : (__log2f(total) + reference) * LN_2;
 }
 
-// 32 rows of a piece that follow each other, one for each lane of a warp.
+// A row of a piece for each lane of a warp.
 struct Rows {
   const char* own;
   u32 present;  // a bit for each
@@ -99,7 +99,7 @@ struct Rows {
     present = __ballot_sync(~0u, slot < a.slot_count);
   }
 
-  // Every lane arrives. Each one's `to` is ROW_BYTES past the one before.
+  // For 32 rows that follow each other. Every lane arrives, and its `to` is ROW_BYTES past the one before.
   INLINE void copy_fp8(const Arguments& a, u32 to, Barrier& landed) const {
     bool absent = is_zero_row(own);
     if (absent) {
