@@ -49,7 +49,7 @@ def new_scratch(q: Tensor, runs: int, columns: int) -> tuple[Tensor, Tensor, Ten
 
 
 @triton.jit
-def _slots(
+def slots_at(
     source: tl.tuple, offset: tl.tensor, COUNT: tl.constexpr, SPARSE: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     index, begin, end, limit = source
@@ -103,7 +103,7 @@ def weigh(
     dtype: tl.constexpr = q.dtype.element_ty
     weights, tops, totals = scratch
     offset = run * RUN + tl.arange(0, RUN)
-    slot, present = _slots(source, run * RUN, RUN, SPARSE)
+    slot, present = slots_at(source, run * RUN, RUN, SPARSE)
     scales: tl.tuple = ()  # in the loop, they would take as many requests as the values
     for i in tl.static_range(ROW.latent // SCALE_TILE):
         scales += (_scale(rows, slot, present, i, ROW),)
@@ -160,7 +160,7 @@ def mix(
     weights, tops, _ = scratch
     dtype: tl.constexpr = weights.dtype.element_ty
     for offset in tl.range(0, source[2] - source[1], STEP, num_stages=5):  # slots, then rows: two steps ahead
-        slot, present = _slots(source, offset, STEP, SPARSE)
+        slot, present = slots_at(source, offset, STEP, SPARSE)
         run = at + offset // RUN * stride
         factor = decay(tl.load(tops + run, real, LOWEST), top)
         if dtype == tl.bfloat16:  # fp16 lacks the range for it

@@ -14,7 +14,7 @@ from latentserve.kernels.portable.two_pass import LOWEST, RUN
 from latentserve.kernels.target import Target
 
 BUFFER_BYTES = 128 << 20
-MOST_RUNS = tl.constexpr(128)
+SCAN = tl.constexpr(2048)
 
 
 def covers(target: Target, layout: RowLayout, q: Tensor, picks: int) -> bool:
@@ -22,7 +22,7 @@ def covers(target: Target, layout: RowLayout, q: Tensor, picks: int) -> bool:
     tokens, heads, _ = q.shape
     programs = tokens * triton.cdiv(heads, 128) * (layout.latent // SCALE_TILE.value)
     fills = 2 * programs >= target.multiprocessors
-    return two_pass.suits(layout, q.dtype, heads) and 0 < picks <= MOST_RUNS.value * RUN.value and fills
+    return two_pass.suits(layout, q.dtype, heads) and 0 < picks <= 16_384 and fills
 
 
 def sparse_attention(
@@ -81,10 +81,8 @@ def _mix(
     token, real, at = (first + place).to(tl.int64), head < heads, place * runs * heads + head
     top, total = tl.full([HEADS], LOWEST, tl.float32), tl.zeros([HEADS], tl.float32)
     top, total = two_pass.join(top, total, runs, real, scratch, at, heads)
-    run = tl.arange(0, MOST_RUNS)  # a short context leaves the last ones empty
-    filled = tl.load(scratch[2] + (place * runs + run) * heads, run < runs, 0) != 0
-    end = tl.minimum(tl.max(tl.where(filled, run + 1, 0), 0) * RUN, picks)
-    source, mixed = (slots + token * picks, 0, end, pool), tl.zeros([HEADS, SCALE_TILE], tl.float32)
+    slots += token * picks
+    source, mixed = (slots, 0, _end(slots, picks, pool), pool), tl.zeros([HEADS, SCALE_TILE], tl.float32)
     mixed = two_pass.mix((mixed,), rows, source, start, top, real, scratch, at, heads, ROW, PIN, True)[0]
     column, seen = token * heads + head, total != 0
     mixed *= tl.where(seen, 1 / total, 0)[:, None]
@@ -93,3 +91,13 @@ def _mix(
         tl.store(lse + column, two_pass.log_sum(top, total, empty), real)
         if peaks is not None:
             tl.store(peaks + column, tl.where(seen, top / LOG2_E, -float("inf")), real)
+
+
+@triton.jit
+def _end(slots: tl.tensor, picks: tl.tensor, pool: tl.tensor) -> tl.tensor:
+    """Where the holes begin that end a short context's picks."""
+    end = 0
+    for first in range(0, picks, SCAN):
+        _slot, present = two_pass.slots_at((slots, 0, picks, pool), first, SCAN, True)
+        end = tl.maximum(end, tl.max(tl.where(present, first + tl.arange(1, SCAN + 1), 0), 0))
+    return end

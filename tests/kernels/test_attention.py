@@ -76,12 +76,12 @@ def test_other_row_widths(anywhere, case):
     anywhere(check_shape, *case)
 
 
-def check_options(target, device, dtype, causal, skip, heads=4):
+def check_options(target, device, dtype, storage, causal, skip, heads=4):
     torch.manual_seed(0)
-    cache = fill_cache(FP8_ROWS, [1, 2, 65, 321], device)
+    cache = fill_cache(RowLayout(512, 64, storage or dtype), [1, 2, 65, 321], device)
     if skip:
         cache.rows[cache.table[:, 0].long(), 0] = POISON
-    q = random_query(FP8_ROWS, dtype, device, 4, 3, heads)
+    q = random_query(cache.layout, dtype, device, 4, 3, heads)
     out, lse = dense(target, q, cache, causal=causal, skip=skip, empty=torch.inf)
     assert not lse.isneginf().any()
     assert_right((out, lse.where(lse != torch.inf, -torch.inf)), exact_dense(q, cache, causal, skip))
@@ -89,7 +89,7 @@ def check_options(target, device, dtype, causal, skip, heads=4):
 
 @pytest.mark.parametrize(("causal", "skip"), [(True, 1), (False, 0)])
 def test_skipped_and_hidden_rows_are_not_seen(anywhere, causal, skip):
-    anywhere(check_options, BF16, causal, skip)
+    anywhere(check_options, BF16, E4M3, causal, skip)
 
 
 def check_holes(target, device, dtype, storage, picks, heads=16):
@@ -131,6 +131,16 @@ def check_sink(target, device):
     assert_right(dense(target, q, cache), exact_dense(q, cache))
 
 
+def check_overflowed_head(target, device):
+    """The first head scores the last row -inf. The other heads still count that row."""
+    layout = RowLayout(128, 16, FP16)
+    cache = fill_cache(layout, [129], device)
+    slots, values = pick(cache, 129)
+    q = random_query(layout, FP16, device, 1, 40)
+    q[0, 0, 130] = -torch.inf * values[0][-1, 130].sign()
+    assert_right([x[:, 1:] for x in sparse(target, q, cache, slots)], [exact(q[0, 1:], values[0], layout)])
+
+
 def check_in_two_passes(target, device, check, *args):
     """A small GPU is full with few tokens, and a small buffer holds only some of them at a time."""
     with (
@@ -143,12 +153,13 @@ def check_in_two_passes(target, device, check, *args):
 @pytest.mark.parametrize(
     "case",
     [
-        (check_holes, FP16, E4M3, 150, 70),
+        (check_holes, FP16, E4M3, 270, 70),
         (check_holes, FP16, None, 37, 40),
-        (check_options, FP16, True, 1, 12),
+        (check_options, FP16, E4M3, True, 1, 12),
         (check_shape, FP16, E4M3, 70, 2, (128, 16)),
         (check_scales, FP16, False, 70, 0, 2),
         (check_sink,),
+        (check_overflowed_head,),
     ],
     ids=lambda case: "-".join([case[0].__name__, *map(str, case[1:])]),
 )
@@ -220,16 +231,18 @@ def test_128k_tokens_stay_accurate(on_device, heads):
     on_device(check_long, heads)
 
 
-def check_large_pool(target, device, heads):
-    rows = torch.empty((9 << 29) // (64 * 656), 64, 656, dtype=torch.uint8, device=device)
-    cache = fill_cache(FP8_ROWS, LENGTHS, device, rows=rows)
-    assert int(cache.slots[0].min()) * 656 > 1 << 32
-    check_both(target, random_query(FP8_ROWS, BF16, device, len(LENGTHS), 1, heads), cache)
+def check_large_pool(target, device, storage, heads):
+    layout = RowLayout(512, 64, storage)
+    width = layout.row_bytes
+    rows = torch.empty((9 << 29) // (64 * width), 64, width, dtype=torch.uint8, device=device)
+    cache = fill_cache(layout, LENGTHS, device, rows=rows)
+    assert int(cache.slots[0].min()) * width > 1 << 32
+    check_both(target, random_query(layout, BF16, device, len(LENGTHS), 1, heads), cache)
 
 
-@pytest.mark.parametrize("heads", [16, 128])
-def test_the_last_pages_of_a_pool_above_4_gib(on_device, heads):
-    on_device(check_large_pool, heads)
+@pytest.mark.parametrize(("storage", "heads"), [(E4M3, 16), (E4M3, 128), (BF16, 128)], ids=str)
+def test_the_last_pages_of_a_pool_above_4_gib(on_device, storage, heads):
+    on_device(check_large_pool, storage, heads)
 
 
 def check_large_scratch(target, device):

@@ -107,8 +107,9 @@ def test_experts_leave_what_they_cannot_tile_to_the_portable_kernel(dtype, kind,
 @pytest.mark.parametrize(
     "case",
     [
-        (test_attention.check_options, BF16, True, 1),
-        (test_attention.check_options, BF16, False, 0),
+        (test_attention.check_options, BF16, E4M3, True, 1),
+        (test_attention.check_options, BF16, E4M3, False, 0),
+        (test_attention.check_options, BF16, None, True, 1),
         (test_attention.check_holes, BF16, E4M3, 37),
         (test_attention.check_holes, BF16, E4M3, 1500),
         (test_attention.check_holes, BF16, None, 1500),
