@@ -6,7 +6,8 @@ INLINE void load_tiles(const Arguments& a) {
   u32 count = 0, row = threadIdx.x % 64;
   for (Piece piece; piece.advance(a);) {
     prefetch_to_l2(query_of(a, piece.sequence, first_column() + row), QUERY_BYTES);
-    if (int ahead = piece.begin + 32 * row; SPARSE && ahead < piece.end)  // skipped tiles cannot hide this
+    // The first 2,048 slots. Skipped tiles are too quick to hide the wait for the next ones.
+    if (int ahead = piece.begin + 32 * row; SPARSE && ahead < piece.end)
       prefetch_line_to_l2((const char*)(a.index + piece.sequence * a.index_stride + ahead));
     for (int at = piece.begin; at < piece.end; at += 64, ++count) {
       Stage& stage = shared.stages[count % STAGES];

@@ -1,9 +1,12 @@
+from typing import get_args
+
 import pytest
 import torch
 
-from latentserve.kernels.layout import RowLayout
+from latentserve.kernels.layout import RowLayout, storage_dtype
 from latentserve.kernels.rows import read_rows, write_rows
 from latentserve.kernels.target import Target
+from latentserve.settings import KVCacheDtype
 
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 LAYOUTS = [
@@ -93,3 +96,12 @@ def check_large_pool(target, device):
 
 def test_the_last_rows_of_a_pool_above_4_gib_are_reached(on_gpu):
     on_gpu(check_large_pool)
+
+
+def test_every_name_of_a_cache_type_has_its_storage():
+    stored = {name: storage_dtype(name, torch.float16) for name in get_args(KVCacheDtype)}
+    assert stored == {
+        **dict.fromkeys(["fp8", "fp8_e4m3", "fp8_ds_mla"], torch.float8_e4m3fn),
+        "fp8_e5m2": torch.float8_e5m2,
+        "auto": torch.float16,
+    }
