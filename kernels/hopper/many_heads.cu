@@ -17,9 +17,9 @@ static_assert(sizeof(Shared) <= SHARED_BYTES);
 extern "C" __global__ __launch_bounds__(512, 1) void attend(const __grid_constant__ Arguments a) {
   if (threadIdx.x < 2) {
     Notes& notes = shared.notes[threadIdx.x];
-    notes.loaded.init(256);
+    notes.loaded[FRONT].init(256), notes.loaded[BACK].init(128);
     notes.weighed.init(128);
-    notes.mixed.init(256);
+    notes.mixed[FRONT].init(256), notes.mixed[BACK].init(256);
   }
   __syncthreads();
   admit_next_kernel();

@@ -9,13 +9,19 @@ INLINE void load_tiles(const Arguments& a) {
     if (is_first_owner())
       prefetch_to_l2(query_of(a, piece.sequence, first_column() + own_row()), QUERY_BYTES);
     for (int at = piece.begin; at < piece.end; at += 64, ++count) {
+      Block* tile = shared.tile[count % 2];
       Notes& notes = shared.notes[count % 2];
       Rows rows(a, piece, at + own_row());
-      notes.mixed.wait(count / 2 - 1);
-      copy_rows(shared.tile[count % 2], rows.own);
-      notes.loaded.arrive_after_copies();
+      bool has_rows = !SPARSE || meet_and_ask(2, 128, rows.present);
+      notes.mixed[FRONT].wait(count / 2 - 1);
+      if (has_rows) copy_rows<0, BACK_BLOCK>(tile, rows.own);
+      notes.loaded[FRONT].arrive_after_copies();
       if (is_first_owner()) notes.bias[own_row()] = is_zero_row(rows.own) ? -INFINITE : 0;
-      notes.loaded.publish();
+      if (threadIdx.x % 128 == 0) notes.has_rows = has_rows;
+      notes.loaded[FRONT].publish();
+      notes.mixed[BACK].wait(count / 2 - 1);
+      if (has_rows) copy_rows<BACK_BLOCK, 9>(tile, rows.own);
+      notes.loaded[BACK].arrive_after_copies();
     }
   }
   wait_for_copies();

@@ -1,4 +1,4 @@
-// The two mixers: each sums weighted latents for 256 of the 512 channels, and writes them out.
+// The two mixers: each sums weighted latents for 128 channels of each part of a tile, and writes them out.
 #pragma once
 #include "many_heads_work.cuh"
 
@@ -24,18 +24,37 @@ INLINE void write_column(const Arguments& a, const Piece& piece, int half, const
   };
   bool whole = piece.is_whole(a);
   int column = first_column() + own_column(H);
-  i64 at = (piece.first_output(a, whole) + column) * 512 + 256 * half;
+  i64 at = (piece.first_output(a, whole) + column) * 512 + 128 * half;
+  auto place = [](int chunk) { return chunk < 16 ? chunk : chunk + 16; };  // the back starts at channel 256
   if (whole) {
     UNROLLED (int chunk = 0; chunk < 32; chunk += 4) {
       u32 x[4];
       UNROLLED (int j = 0; j < 4; ++j) x[j] = pack<QUERY>(pair(chunk + j));
       transpose(x);  // so that each lane stores 16 bytes
-      if (column < a.columns) ((uint4*)(a.out + 2 * at) + lane() % 4)[chunk] = {x[0], x[1], x[2], x[3]};
+      if (column < a.columns)
+        ((uint4*)(a.out + 2 * at) + lane() % 4)[place(chunk)] = {x[0], x[1], x[2], x[3]};
     }
   } else if (column < a.columns) {
     UNROLLED (int chunk = 0; chunk < 32; ++chunk)
-      ((float2*)(a.partial_out + at) + lane() % 4)[4 * chunk] = pair(chunk);
+      ((float2*)(a.partial_out + at) + lane() % 4)[4 * place(chunk)] = pair(chunk);
   }
+}
+
+// Hands the tile's front back to the loader on the way.
+INLINE void mix(float (&sums)[128], const Block* tile, Notes& notes, int half) {
+  float decay[2] = {notes.decay[own_column(0)], notes.decay[own_column(1)]};
+  if (__any_sync(~0u, decay[0] != 1 || decay[1] != 1))
+    UNROLLED (int i = 0; i < 128; ++i) sums[i] *= decay[i / 2 % 2];
+  u32 weights = descriptor(tile + ROPE_BLOCK);
+  pin(sums);
+  begin_products();
+  multiply<LATENT, FRONT>(sums, weights, descriptor(tile + 2 * half));
+  finish_products<1>();  // only closes the group
+  multiply<LATENT, BACK>(sums, weights, descriptor(tile + BACK_BLOCK + 2 * half));
+  finish_products<1>();
+  notes.mixed[FRONT].publish();
+  finish_products();
+  pin(sums);
 }
 
 INLINE void mix_tiles(const Arguments& a, int half) {
@@ -43,19 +62,14 @@ INLINE void mix_tiles(const Arguments& a, int half) {
   for (Piece piece; piece.advance(a);) {
     float sums[128] = {}, norm[2];
     for (int left = piece.end - piece.begin; left > 0; left -= 64, ++count) {
-      Block* tile = shared.tile[count % 2];
       Notes& notes = shared.notes[count % 2];
       notes.weighed.wait(count / 2);
-      float decay[2] = {notes.decay[own_column(0)], notes.decay[own_column(1)]};
-      if (__any_sync(~0u, decay[0] != 1 || decay[1] != 1))
-        UNROLLED (int i = 0; i < 128; ++i) sums[i] *= decay[i / 2 % 2];
-      pin(sums);
-      begin_products();
-      multiply<LATENT>(sums, descriptor(tile + ROPE_BLOCK), descriptor(tile + 4 * half));
+      if (notes.is_skipped())
+        notes.mixed[FRONT].publish();
+      else
+        mix(sums, shared.tile[count % 2], notes, half);
       if (left <= 64) norm[0] = notes.norm[own_column(0)], norm[1] = notes.norm[own_column(1)];
-      finish_products();
-      pin(sums);
-      notes.mixed.publish();
+      notes.mixed[BACK].publish();
     }
     write_column<0>(a, piece, half, sums, norm[0]);
     write_column<1>(a, piece, half, sums, norm[1]);

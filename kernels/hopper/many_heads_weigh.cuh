@@ -13,17 +13,25 @@ struct Softmax {
   INLINE static int row(int i) { return i / 4 * 8 + lane() % 4 * 2 + i % 2; }
 
   INLINE Softmax(const Arguments& a, int sequence) {
-    copy_rows(shared.query, query_of(a, sequence, first_column() + own_row()));
+    copy_rows<0, 9>(shared.query, query_of(a, sequence, first_column() + own_row()));
     wait_for_copies();
     fence_for_tensor_cores();
     meet(1, 128);
   }
 
-  INLINE static void score(float (&scores)[32], const Arguments& a, const Block* tile, const Notes& notes) {
+  // The tile's front has been loaded, and its back may not have.
+  INLINE static void score(float (&scores)[32], const Arguments& a, const Block* tile, Notes& notes,
+                           int round) {
     constexpr int NEXT = BLOCK_BYTES / 16;
     u32 q = descriptor(shared.query), k = descriptor(tile);
-    begin_products();
-    UNROLLED (int b = 0; b < 9; ++b) multiply_transposed<LATENT>(scores, q + b * NEXT, k + b * NEXT, b > 0);
+    UNROLLED (int b = 0; b < 9; ++b) {
+      if (b == BACK_BLOCK) notes.loaded[BACK].wait(round);
+      if (b == 0 || b == BACK_BLOCK) {
+        fence_for_tensor_cores();  // the loader does not wait for its copies
+        begin_products();
+      }
+      multiply_transposed<LATENT>(scores, q + b * NEXT, k + b * NEXT, b > 0);
+    }
     finish_products();
     pin(scores);
     UNROLLED (int i = 0; i < 32; ++i) {
@@ -83,15 +91,18 @@ INLINE void weigh_tiles(const Arguments& a) {
     for (int at = piece.begin; at < piece.end; at += 64, ++count) {
       Block* tile = shared.tile[count % 2];
       Notes& notes = shared.notes[count % 2];
-      float scores[32];
-      notes.loaded.wait(count / 2);
-      fence_for_tensor_cores();  // the loader does not wait for its copies
-      softmax.score(scores, a, tile, notes);
-      if (!SPARSE && a.causal_rows && length - at < 64 + a.causal_rows)
-        softmax.hide_later_rows(scores, a, length - at);
-      softmax.weigh(scores, notes);
-      meet(1, 128);  // every warp has finished with the RoPE block, and with the queries
-      store_block<LATENT>(tile + ROPE_BLOCK, scores);
+      notes.loaded[FRONT].wait(count / 2);
+      if (notes.is_skipped()) {
+        notes.loaded[BACK].wait(count / 2);  // by then the mixers have read the last norms
+      } else {
+        float scores[32];
+        softmax.score(scores, a, tile, notes, count / 2);
+        if (!SPARSE && a.causal_rows && length - at < 64 + a.causal_rows)
+          softmax.hide_later_rows(scores, a, length - at);
+        softmax.weigh(scores, notes);
+        meet(1, 128);  // every warp has finished with the RoPE block, and with the queries
+        store_block<LATENT>(tile + ROPE_BLOCK, scores);
+      }
       if (at + 64 >= piece.end) softmax.finish(a, piece, notes);
       fence_for_tensor_cores();
       notes.weighed.publish();

@@ -108,19 +108,18 @@ INLINE void multiply_transposed(float (&d)[64], const u32 (&a)[4][4], u32 b, boo
   }
 }
 
-// d[64, 256] += a[64, 64] b[64, 256]. In halves, as ptxas refuses m64n256 to a block of 512 threads.
-template <Type T>
+// The Nth half of d[64, 256] += a[64, 64] b[64, 128]. ptxas refuses m64n256 to a block of 512 threads.
+template <Type T, int N>
 INLINE void multiply(float (&d)[128], u32 a, u32 b) {
-  UNROLLED (int k = 0; k < 4; ++k)
-    UNROLLED (int n = 0; n < 2; ++n) {
+  UNROLLED (int k = 0; k < 4; ++k) {
 #define ISSUE(type)                                                        \
   asm volatile(WGMMA("m64n128k16", type, FIRST_64, "%64", "%65", "1", "1") \
-               : ACC32(64 * n), ACC32(64 * n + 32)                         \
-               : "r"(a + 2 * k), "r"(b + 128 * k + n * BLOCK_BYTES / 8))
-      if constexpr (T == Type::f16)
-        ISSUE("f16");
-      else
-        ISSUE("bf16");
+               : ACC32(64 * N), ACC32(64 * N + 32)                         \
+               : "r"(a + 2 * k), "r"(b + 128 * k))
+    if constexpr (T == Type::f16)
+      ISSUE("f16");
+    else
+      ISSUE("bf16");
 #undef ISSUE
-    }
+  }
 }
