@@ -1,7 +1,7 @@
 """Absorbed attention on Hopper. Shapes are in `kernels/attention.py`.
 
-A column is a (query, head). Up to 32 of them the work is bound by memory, and `few_heads.cu` does it.
-Beyond, it is bound by arithmetic, and `many_heads.cu` or `many_heads_fp8.cu` does.
+A column is a (query, head). `few_heads.cu` takes up to 16 of them over FP8 rows and 32 over 16-bit rows.
+More go to `many_heads_fp8.cu` and `many_heads.cu`.
 """
 
 import ctypes
@@ -17,8 +17,9 @@ from latentserve.kernels.layout import RowLayout
 from latentserve.kernels.portable.splits import Plan, even_splits, merge, new_partials, plan_splits
 from latentserve.kernels.target import Target
 
-BLOCKS = {16: 384, 32: 384, 64: 512}
-"""A block's threads, by its columns."""
+BLOCKS = (16, 32, 64)
+"""The columns that a block may have."""
+THREADS = {"few_heads": 384, "many_heads": 512, "many_heads_fp8": 512}
 
 
 class Arguments(ctypes.Structure):
@@ -134,6 +135,12 @@ def _attend(
     return out, lse
 
 
+def _source(block: int, storage: torch.dtype) -> str:
+    if storage.itemsize == 1:
+        return "few_heads" if block <= 16 else "many_heads_fp8"
+    return "few_heads" if block <= 32 else "many_heads"
+
+
 def compile_variant(block: int, dtype: torch.dtype, storage: torch.dtype, sparse: bool) -> tuple[bytes, str]:
     macros = {
         "COLUMNS": block,
@@ -141,8 +148,7 @@ def compile_variant(block: int, dtype: torch.dtype, storage: torch.dtype, sparse
         "STORAGE_TYPE": TYPES[storage],
         "SPARSE": int(sparse),
     }
-    source = "few_heads" if block < 64 else "many_heads_fp8" if storage.itemsize == 1 else "many_heads"
-    return compile_cubin(Path(__file__).with_name(f"{source}.cu"), macros)
+    return compile_cubin(Path(__file__).with_name(f"{_source(block, storage)}.cu"), macros)
 
 
 @cache
@@ -150,4 +156,4 @@ def _kernel(
     device: torch.device, block: int, dtype: torch.dtype, storage: torch.dtype, sparse: bool
 ) -> Kernel:
     cubin, _ = compile_variant(block, dtype, storage, sparse)
-    return Kernel(cubin, "attend", device, BLOCKS[block])
+    return Kernel(cubin, "attend", device, THREADS[_source(block, storage)])

@@ -6,7 +6,7 @@
 //     loaders --loaded--> teams --used--> loaders
 //
 // With 16 columns the teams take tiles in turn, and join their sums when a piece ends. With 32 they
-// both read every tile, for 16 columns each.
+// both read every tile, for 16 columns each. That would widen FP8 rows twice, so it is for 16-bit rows.
 //
 // In the two products, a warp has a quarter of the channels, which is what one FP8 scale covers. Its part
 // of the queries and of the sums stays in registers. In the softmax between them it has four columns.

@@ -1,4 +1,4 @@
-// Absorbed attention for 64 columns (query, head) per block, over FP8 rows of 512 + 64 values.
+// Absorbed attention for 32 or 64 columns (query, head) per block, over FP8 rows of 512 + 64 values.
 //
 // Rows stay in shared memory as they lie in the pool. They are the left operand of both products, which
 // the tensor cores can take from registers, so they are widened on the way and never written back:

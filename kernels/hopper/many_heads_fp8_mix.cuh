@@ -7,7 +7,7 @@ INLINE u32 first_channel() { return threadIdx.x / 32 * 64; }
 // Only 16-bit words can be loaded transposed. A word is two FP8 channels, and they become a thread's two
 // elements of a column. sums[j] is for the warp's jth 16 channels.
 template <bool RATIOS>
-INLINE void add_tile(float (&sums)[4][32], const Stage& stage, const Block* weights) {
+INLINE void add_tile(float (&sums)[4][ELEMENTS], const Stage& stage, const Block* weights) {
   u32 from = address(stage.rows) + lane() % 16 * ROW_BYTES + first_channel() + lane() / 16 * 16;
   u32 codes[8][4], ratios[4][2];
   auto load = [&](int i) {
@@ -31,10 +31,10 @@ INLINE void add_tile(float (&sums)[4][32], const Stage& stage, const Block* weig
   }
 }
 
-INLINE void mix_tile(float (&sums)[4][32], const Stage& stage, const Block* weights) {
+INLINE void mix_tile(float (&sums)[4][ELEMENTS], const Stage& stage, const Block* weights) {
   bool needs_ratios = stage.needs_ratios();
   if (stage.moved)
-    UNROLLED (int c = 0; c < 16; ++c)
+    UNROLLED (int c = 0; c < OWN_COLUMNS; ++c)
       UNROLLED (int i = 0; i < 8; ++i) sums[i / 2][element(c, i % 2)] *= of_column(stage.decay, c);
   UNROLLED (auto& some : sums) pin(some);
   needs_ratios ? add_tile<true>(sums, stage, weights) : add_tile<false>(sums, stage, weights);
@@ -42,9 +42,10 @@ INLINE void mix_tile(float (&sums)[4][32], const Stage& stage, const Block* weig
 }
 
 template <bool WHOLE>
-INLINE void write_sums(const Arguments& a, const Piece& piece, const float (&sums)[4][32], Stage& last) {
+INLINE void write_sums(const Arguments& a, const Piece& piece, const float (&sums)[4][ELEMENTS],
+                       Stage& last) {
   i64 first = (piece.first_output(a, WHOLE) + first_column()) * 512 + first_channel() + lane() / 4 * 2;
-  UNROLLED (int c = 0; c < 16; ++c) {
+  UNROLLED (int c = 0; c < OWN_COLUMNS; ++c) {
     float norm = of_column(last.norm, c);
     if (first_column() + own_column(c) >= a.columns) continue;
     UNROLLED (int j = 0; j < 4; ++j) {
@@ -61,7 +62,7 @@ INLINE void write_sums(const Arguments& a, const Piece& piece, const float (&sum
 INLINE void mix_tiles(const Arguments& a) {
   u32 count = 0;
   for (Piece piece; piece.advance(a);) {
-    float sums[4][32] = {};
+    float sums[4][ELEMENTS] = {};
     for (int left = piece.end - piece.begin;; left -= 64, ++count) {
       Stage& stage = shared.stages[count % STAGES];
       stage.weighed.wait(count / STAGES);

@@ -4,12 +4,15 @@
 
 constexpr bool SPLIT_ROPE = QUERY != ROPE;
 
+// These blocks have a row for each column, and so may be short.
+INLINE const Block* query_block(u32 i) { return (const Block*)((char*)shared.query + i * QUERY_BLOCK_BYTES); }
+
 // Eight lanes share a query. Each has nine chunks of eight values: four pairs of the latent, and one of RoPE.
 INLINE u32 own_chunk(int i) { return i < 8 ? i / 2 * 16 + lane() % 8 * 2 + i % 2 : 64 + lane() % 8; }
 INLINE u32 own_chunk_address(u32 column, int i) {
-  if (i == 8) return chunk_address(shared.query + ROPE_BLOCK, column, lane() % 8);
-  const Block* first = shared.query + lane() % 8 / 4;
-  return chunk_address(first, column, lane() % 4 * 2 + i % 2) + i / 2 * 2 * BLOCK_BYTES;
+  if (i == 8) return chunk_address(query_block(ROPE_BLOCK), column, lane() % 8);
+  const Block* first = query_block(lane() % 8 / 4);
+  return chunk_address(first, column, lane() % 4 * 2 + i % 2) + i / 2 * 2 * QUERY_BLOCK_BYTES;
 }
 
 template <class F>
@@ -43,7 +46,7 @@ INLINE float convert_query(u32 column) {
   }
   store_shared(own_chunk_address(column, 8), map_pairs(chunks[8], as_rope));
   if constexpr (SPLIT_ROPE)
-    store_shared(own_chunk_address(column, 8) + BLOCK_BYTES, map_pairs(chunks[8], [&](u32 pair) {
+    store_shared(own_chunk_address(column, 8) + QUERY_BLOCK_BYTES, map_pairs(chunks[8], [&](u32 pair) {
                    float2 exact = scaled(pair), rounded = unpack<ROPE>(as_rope(pair));
                    return pack<ROPE>(exact.x - rounded.x, exact.y - rounded.y);
                  }));
@@ -53,13 +56,13 @@ INLINE float convert_query(u32 column) {
 // Also sets `shared.scale`, which takes a column's products to its scores in base 2.
 INLINE void load_queries(const Arguments& a, int sequence) {
   u32 first = threadIdx.x % 128 / 8;
-  ROLLED (u32 column = first; column < 64; column += 16) {
+  ROLLED (u32 column = first; column < COLUMNS; column += 16) {
     const char* from = query_of(a, sequence, first_column() + column);
     UNROLLED (int i = 0; i < 9; ++i)
       copy_async(own_chunk_address(column, i), from + 16 * own_chunk(i), is_zero_row(from));
   }
   wait_for_copies();
-  ROLLED (u32 column = first; column < 64; column += 16) {
+  ROLLED (u32 column = first; column < COLUMNS; column += 16) {
     float unit = convert_query(column);
     if (lane() % 8 == 0) shared.scale[column] = a.scale * (1 / LN_2) * unit;
   }

@@ -6,10 +6,11 @@ INLINE u32 own_row(int h) { return first_row_of_warp() + lane() / 4 + 8 * h; }
 
 // The products of the tile's latents and RoPE parts with the queries. `near_the_end` runs among the last.
 template <bool RATIOS, class F>
-INLINE void multiply_rows(float (&of_latent)[32], float (&of_rope)[32], const Stage& stage, F near_the_end) {
+INLINE void multiply_rows(float (&of_latent)[ELEMENTS], float (&of_rope)[ELEMENTS], const Stage& stage,
+                          F near_the_end) {
   u32 from = address(stage.rows) + (first_row_of_warp() + lane() % 16) * ROW_BYTES + lane() / 16 * 16;
   u32 codes[16][4], rope[4][4], ratios[4][2];
-  auto query = [](int k) { return descriptor(shared.query) + k / 4 * (BLOCK_BYTES / 16) + k % 4 * 2; };
+  auto query = [](int k) { return descriptor(shared.query) + k / 4 * (QUERY_BLOCK_BYTES / 16) + k % 4 * 2; };
   auto load = [&](int i) {
     if (i < 16) load_matrices<false>(codes[i], from + 32 * i);
     UNROLLED (int h = 0; h < 2; ++h) {
@@ -43,15 +44,15 @@ INLINE void multiply_rows(float (&of_latent)[32], float (&of_rope)[32], const St
 
 // Scores in base 2 plus log2(unit), so that the weights carry each row's unit and still fit fp16.
 template <class F>
-INLINE void score(float (&scores)[32], const Stage& stage, F near_the_end) {
-  float of_rope[32];
+INLINE void score(float (&scores)[ELEMENTS], const Stage& stage, F near_the_end) {
+  float of_rope[ELEMENTS];
   if (stage.needs_ratios())
     multiply_rows<true>(scores, of_rope, stage, near_the_end);
   else
     multiply_rows<false>(scores, of_rope, stage, near_the_end);
   UNROLLED (int h = 0; h < 2; ++h) {
     Unit unit = stage.units[own_row(h)];
-    UNROLLED (int c = 0; c < 16; ++c) {
+    UNROLLED (int c = 0; c < OWN_COLUMNS; ++c) {
       int i = element(c, h);
       scores[i] = fmaf(fmaf(scores[i], unit.value, of_rope[i]), of_column(shared.scale, c), unit.log);
     }
@@ -59,24 +60,24 @@ INLINE void score(float (&scores)[32], const Stage& stage, F near_the_end) {
 }
 
 // `left` counts the sequence's rows from this tile's first on.
-INLINE void hide_later_rows(float (&scores)[32], const Arguments& a, int left) {
+INLINE void hide_later_rows(float (&scores)[ELEMENTS], const Arguments& a, int left) {
   UNROLLED (int h = 0; h < 2; ++h) {
     int first_to_see = a.columns - first_column() - (left - int(own_row(h))) * a.heads;
-    UNROLLED (int c = 0; c < 16; ++c)
+    UNROLLED (int c = 0; c < OWN_COLUMNS; ++c)
       if (own_column(c) < first_to_see) scores[element(c, h)] = -INFINITE;
   }
 }
 
-// Combines all threads' `value_of(c)` by column. Thread i gets column i % 64.
+// Combines all threads' `value_of(c)` by column. Thread i gets column i % COLUMNS.
 template <class V, class F>
 INLINE float combine_rows(V value_of, F combine) {
-  UNROLLED (int c = 0; c < 16; ++c) {
+  UNROLLED (int c = 0; c < OWN_COLUMNS; ++c) {
     float value = value_of(c);
     UNROLLED (int mask = 4; mask < 32; mask *= 2) value = combine(value, from_partner(value, mask));
     if (lane() < 4) shared.of_warps[first_row_of_warp() / 16][own_column(c)] = value;
   }
   meet(1, 128);
-  auto of = [](int warp) { return shared.of_warps[warp][threadIdx.x % 64]; };
+  auto of = [](int warp) { return shared.of_warps[warp][threadIdx.x % COLUMNS]; };
   return combine(combine(of(0), of(1)), combine(of(2), of(3)));
 }
 
@@ -85,46 +86,46 @@ INLINE float combine_rows(V value_of, F combine) {
 struct Softmax {
   static constexpr float CEILING = 15, RESTING = 7;
 
-  float sums[16] = {};
+  float sums[OWN_COLUMNS] = {};
 
   INLINE Softmax() {
-    if (threadIdx.x % 128 < 64) shared.reference[threadIdx.x % 64] = -3e38f;
+    if (threadIdx.x % 128 < COLUMNS) shared.reference[threadIdx.x % COLUMNS] = -3e38f;
     meet(1, 128);
   }
 
-  INLINE void move_references(const float (&scores)[32], Stage& stage) {
+  INLINE void move_references(const float (&scores)[ELEMENTS], Stage& stage) {
     float top = combine_rows([&](int c) { return fmaxf(scores[element(c, 0)], scores[element(c, 1)]); },
                              [](float x, float y) { return fmaxf(x, y); });
-    if (int column = threadIdx.x % 128; column < 64) {
+    if (int column = threadIdx.x % 128; column < COLUMNS) {
       float old = shared.reference[column], moved = fmaxf(old, top - RESTING);
       stage.decay[column] = fast_exp2(old - moved);
       shared.reference[column] = moved;
     }
     meet(1, 128);
-    UNROLLED (int c = 0; c < 16; ++c) sums[c] *= of_column(stage.decay, c);
+    UNROLLED (int c = 0; c < OWN_COLUMNS; ++c) sums[c] *= of_column(stage.decay, c);
   }
 
   // Turns scores into weights.
-  INLINE void weigh(float (&scores)[32], Stage& stage) {
-    float logs[32], tops[4];
+  INLINE void weigh(float (&scores)[ELEMENTS], Stage& stage) {
+    float logs[ELEMENTS], tops[4];
     auto subtract = [&] {
-      UNROLLED (int i = 0; i < 32; ++i)
+      UNROLLED (int i = 0; i < ELEMENTS; ++i)
         logs[element(i / 2, i % 2)] = scores[element(i / 2, i % 2)] - of_column(shared.reference, i / 2);
     };
     subtract();
-    UNROLLED (int i = 0; i < 32; ++i) tops[i % 4] = i < 4 ? logs[i] : fmaxf(tops[i % 4], logs[i]);
+    UNROLLED (int i = 0; i < ELEMENTS; ++i) tops[i % 4] = i < 4 ? logs[i] : fmaxf(tops[i % 4], logs[i]);
     bool moved = meet_and_ask(1, 128, fmaxf(fmaxf(tops[0], tops[1]), fmaxf(tops[2], tops[3])) > CEILING);
     if (threadIdx.x % 128 == 0) stage.moved = moved;
     if (moved) move_references(scores, stage), subtract();
-    UNROLLED (int i = 0; i < 32; ++i) scores[i] = fast_exp2(logs[i]);
-    UNROLLED (int i = 0; i < 32; ++i)
+    UNROLLED (int i = 0; i < ELEMENTS; ++i) scores[i] = fast_exp2(logs[i]);
+    UNROLLED (int i = 0; i < ELEMENTS; ++i)
       sums[i / 2] += scores[element(i / 2, i % 2)] * stage.units[own_row(i % 2)].inverse;
   }
 
   INLINE void finish(const Arguments& a, const Piece& piece, Stage& stage) const {
     float total = combine_rows([&](int c) { return sums[c]; }, [](float x, float y) { return x + y; });
     int column = threadIdx.x % 128;
-    if (column >= 64) return;
+    if (column >= COLUMNS) return;
     stage.norm[column] = total == 0 ? 0 : __fdividef(power_of_two(-SUM_SHIFT), total);
     if (first_column() + column >= a.columns) return;
     bool whole = piece.is_whole(a);
@@ -141,7 +142,7 @@ INLINE void weigh_tiles(const Arguments& a) {
     Softmax softmax;
     for (int at = piece.begin; at < piece.end; at += 64, ++count) {
       Stage& stage = shared.stages[count % STAGES];
-      float scores[32];
+      float scores[ELEMENTS];
       stage.loaded.wait(count / STAGES);
       // The tile before is handed on late, so that the tensor cores mix it during this one's softmax.
       auto hand_on = [&] {

@@ -4,6 +4,7 @@
 #include "work.cuh"
 
 constexpr int STAGES = 3;
+constexpr int OWN_COLUMNS = COLUMNS / 4, ELEMENTS = 2 * OWN_COLUMNS;  // in a thread's accumulator
 constexpr int SUM_SHIFT = 16;  // keeps sums of 1 / unit finite for the smallest units
 
 // A row's values are code * ratio * unit. The unit is a power of two, and goes into the row's weights.
@@ -16,8 +17,8 @@ struct Stage {
   alignas(128) char rows[64 * ROW_BYTES];
   Unit units[64];
   unsigned short ratios[4][64 + 8];  // [scale][row], in fp16
-  float decay[64];                   // per column, if `moved`: the factor for what was summed before
-  float norm[64];                    // per column, with a piece's last tile: the factor for the result
+  float decay[COLUMNS];              // per column, if `moved`: the factor for what was summed before
+  float norm[COLUMNS];               // per column, with a piece's last tile: the factor for the result
   u32 present[2];                    // a bit for each row
   bool has_ratios[2];                // whether any is other than 1, in each half of the rows
   bool moved;
@@ -27,17 +28,17 @@ struct Stage {
   INLINE bool needs_ratios() const { return uniform(*(const unsigned short*)has_ratios); }
 };
 
-constexpr int ROPE_BLOCK = 8;
+constexpr int ROPE_BLOCK = 8, QUERY_BLOCK_BYTES = COLUMNS * 128;
 struct Shared {
-  Block query[10];   // latent, RoPE, and the remainder of an fp16 RoPE after rounding to bf16
-  Block weights[2];  // [row][column]
+  Block query[10 * COLUMNS / 64];  // latent, RoPE, and the remainder of an fp16 RoPE after rounding to bf16
+  Block weights[2];                // [row][column]
   Stage stages[STAGES];
-  float scale[64], reference[64], of_warps[4][64];  // per column, for the weigher
+  float scale[COLUMNS], reference[COLUMNS], of_warps[4][COLUMNS];  // per column, for the weigher
 };
 extern __shared__ Shared shared_memory[];
 #define shared (shared_memory[0])
 
-// A thread's accumulators have two elements (h) in each of 16 columns (c).
+// A thread's accumulators have two elements (h) in each of its columns (c).
 INLINE int element(int c, int h) { return c / 2 * 4 + 2 * h + c % 2; }
 INLINE int own_column(int c) { return c / 2 * 8 + lane() % 4 * 2 + c % 2; }
 INLINE float of_column(const float* values, int c) {

@@ -30,9 +30,10 @@ INLINE void pin(float (&d)[N]) {
 INLINE void pin(u32 (&a)[4]) { asm volatile("" : "+r"(a[0]), "+r"(a[1]), "+r"(a[2]), "+r"(a[3])); }
 
 #define ACC4(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3])
-#define ACC32(i) \
-  ACC4(i), ACC4(i + 4), ACC4(i + 8), ACC4(i + 12), ACC4(i + 16), ACC4(i + 20), ACC4(i + 24), ACC4(i + 28)
+#define ACC16(i) ACC4(i), ACC4(i + 4), ACC4(i + 8), ACC4(i + 12)
+#define ACC32(i) ACC16(i), ACC16(i + 16)
 #define TEN(t) "%" #t "0,%" #t "1,%" #t "2,%" #t "3,%" #t "4,%" #t "5,%" #t "6,%" #t "7,%" #t "8,%" #t "9,"
+#define FIRST_16 TEN() "%10,%11,%12,%13,%14,%15"
 #define FIRST_32 TEN() TEN(1) TEN(2) "%30,%31"
 #define FIRST_64 TEN() TEN(1) TEN(2) TEN(3) TEN(4) TEN(5) "%60,%61,%62,%63"
 // 0x40000040 is a descriptor's high word: the 128-byte swizzle, and 1,024 bytes per 8 rows.
@@ -46,9 +47,10 @@ INLINE void pin(u32 (&a)[4]) { asm volatile("" : "+r"(a[0]), "+r"(a[1]), "+r"(a[
 // in d[4n + 2h + e].
 INLINE u32 first_row_of_warp() { return threadIdx.x / 32 % 4 * 16; }
 
-template <Type T>
-INLINE void store_block(Block* to, const float (&d)[32]) {
-  UNROLLED (int i = 0; i < 32; i += 8)
+// Fills the first 2N values of each row.
+template <Type T, int N>
+INLINE void store_block(Block* to, const float (&d)[N]) {
+  UNROLLED (int i = 0; i < N; i += 8)
     store_matrices(chunk_address(to, first_row_of_warp() + lane() % 16, lane() / 16) ^ i * 4,
                    {pack<T>(d[i], d[i + 1]), pack<T>(d[i + 2], d[i + 3]), pack<T>(d[i + 4], d[i + 5]),
                     pack<T>(d[i + 6], d[i + 7])});
@@ -70,20 +72,27 @@ INLINE void multiply_transposed(float (&d)[32], u32 a, u32 b, bool add) {
   }
 }
 
-// d[64, 64] = (add ? d : 0) + a[64, 16] b, where each warp holds 16 rows of `a` as for `multiply_in_warp`.
-// b is 16 rows of a block, or if TRANSPOSED 16 values of each row.
-template <Type T, bool TRANSPOSED>
-INLINE void multiply_held(float (&d)[32], const u32 (&a)[4], u32 b, bool add) {
-#define ISSUE(type)                                                                               \
-  asm volatile("{.reg .b64 b; .reg .pred p; mov.b64 b, {%36, 0x40000040}; setp.ne.b32 p, %37, 0;" \
-               "wgmma.mma_async.sync.aligned.m64n64k16.f32." type "." type " {" FIRST_32          \
-               "}, {%32,%33,%34,%35}, b, p, 1, 1, %38;}"                                          \
-               : ACC32(0)                                                                         \
+// d[64, 2N] = (add ? d : 0) + a[64, 16] b, where each warp holds 16 rows of `a` as for `multiply_in_warp`.
+// b is 16 rows of a block, or if TRANSPOSED 16 values of each row. N is 16 or 32.
+template <Type T, bool TRANSPOSED, int N>
+INLINE void multiply_held(float (&d)[N], const u32 (&a)[4], u32 b, bool add) {
+#define ISSUE(type, n, width, held, rows, adds, transpose_b)                                          \
+  asm volatile("{.reg .b64 b; .reg .pred p; mov.b64 b, {" rows ", 0x40000040}; setp.ne.b32 p, " adds  \
+               ", 0; wgmma.mma_async.sync.aligned.m64n" #width "k16.f32." type "." type " {" FIRST_##n \
+               "}, {" held "}, b, p, 1, 1, " transpose_b ";}"                                         \
+               : ACC##n(0)                                                                            \
                : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b), "r"(int(add)), "n"(int(!TRANSPOSED)))
-  if constexpr (T == Type::f16)
-    ISSUE("f16");
-  else
-    ISSUE("bf16");
+#define ISSUE_ANY(type)                                          \
+  if constexpr (N == 16)                                         \
+    ISSUE(type, 16, 32, "%16,%17,%18,%19", "%20", "%21", "%22"); \
+  else                                                           \
+    ISSUE(type, 32, 64, "%32,%33,%34,%35", "%36", "%37", "%38")
+  if constexpr (T == Type::f16) {
+    ISSUE_ANY("f16");
+  } else {
+    ISSUE_ANY("bf16");
+  }
+#undef ISSUE_ANY
 #undef ISSUE
 }
 

@@ -129,6 +129,22 @@ def test_wider_blocks_pass_the_checks_that_are_written_for_16_heads(hopper, bloc
 @pytest.mark.parametrize(
     "case",
     [
+        *((test_attention.check_shape, FP16, storage) for storage in (E4M3, E5M2, None)),
+        *((test_attention_ranges.check_extreme_codes, storage) for storage in (E4M3, E5M2)),
+        *((test_attention_ranges.check_rising_scores, storage) for storage in (E4M3, None)),
+        (test_attention.check_holes, BF16, E4M3, 1500),
+        (test_attention.check_long,),
+    ],
+    ids=lambda case: "-".join([case[0].__name__, *map(str, case[1:])]),
+)
+def test_a_full_block_of_32_columns(hopper, case):
+    case[0](hopper, "cuda", *case[1:], 32)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "case",
+    [
         (BF16, True, 1, 1, 1, 1, 192, 128),
         (BF16, True, 2048, 6144, 3, 3, 192, 128),
         (BF16, False, 300, 4097, 8, 8, 192, 128),
