@@ -165,7 +165,7 @@ def _sparse(calls: Calls, tokens: int, target: Target, device: torch.device) -> 
     slots = (
         torch.arange(tokens * 320, dtype=torch.int32, device=device).view(-1, 320) * 37 % (PAGES * PAGE_SIZE)
     )
-    slots[:, ::9] = slots[0, 100:] = -1  # the second leaves whole tiles to skip
+    slots[:, ::9] = slots[0, 64:192] = slots[1, 100:] = -1  # whole tiles of holes are skipped
     return attention.sparse_attention(target, q, _pool(calls, device), calls.layout, slots, width**-0.5)
 
 

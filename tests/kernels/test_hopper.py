@@ -21,8 +21,8 @@ from tests.kernels.harness import compiling, sample
 VARIANTS = [
     (block, dtype, storage or dtype, sparse)
     for dtype in (BF16, FP16)
-    for storage in (E4M3, None, E5M2)
     for sparse in (False, True)
+    for storage in (E4M3, None, E5M2)
     for block in hopper_attention.BLOCKS
 ]
 MATMULS = [(dtype, out, gated) for gated in (True, False) for out in (BF16, FP16) for dtype in (E4M3, out)]
@@ -43,7 +43,7 @@ def hopper():
     [
         *(
             pytest.param(hopper_attention, variant, id=f"attention{variant}")
-            for variant in sample(VARIANTS, 3)
+            for variant in sample(VARIANTS, 6)
         ),
         *(pytest.param(grouped_matmul, variant, id=f"matmul{variant}") for variant in sample(MATMULS, 2)),
     ],
