@@ -1,8 +1,9 @@
 """A real Redis on a free loopback port, which a test can pause, kill, restart and empty."""
 
 import contextlib
+import itertools
 import os
-import secrets
+import random
 import shutil
 import signal
 import socket
@@ -13,12 +14,17 @@ from urllib.parse import quote, urlencode
 import pytest
 import redis
 
+# A port is not bound until its server starts, so none is handed out twice, here or by another xdist worker.
+WORKER = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
+OWN_PORTS = range(12_000 + WORKER, 29_000, int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", "1")))
+PORTS = itertools.cycle(random.SystemRandom().sample(OWN_PORTS, len(OWN_PORTS)))
+
 
 def free_port():
     """From below the ports that connections are given, so that it stays free while a server restarts."""
     while True:
         with contextlib.suppress(OSError), socket.socket() as probe:
-            probe.bind(("127.0.0.1", 12_000 + secrets.randbelow(17_000)))
+            probe.bind(("127.0.0.1", next(PORTS)))
             return probe.getsockname()[1]
 
 
