@@ -1,5 +1,6 @@
 """The feed-forward half of a layer: one gated MLP, or a mixture of experts."""
 
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -7,6 +8,7 @@ from torch import Tensor
 
 from latentserve.errors import ConfigError
 from latentserve.kernels.activations import Activations
+from latentserve.kernels.branches import in_parallel
 from latentserve.kernels.experts import expert_mlp
 from latentserve.kernels.linear import partial_sums
 from latentserve.kernels.routing import ExpertGroups, Given, Routing, route
@@ -111,7 +113,19 @@ class Experts:
         return self.gate_up
 
     def __call__(self, x: Activations, step: Step) -> Tensor:
-        shared = self.shared.partial_sum(x) if self.shared else None
+        routing = partial(self._route, x, step)
+        shared: Tensor | None = None
+        if self.shared:
+            shared, routes = in_parallel(partial(self.shared.partial_sum, x), routing)
+        else:
+            routes = routing()
+        routed, groups = routes
+        if not self.dispatcher:
+            return self.ranks.all_reduce(self._partial_sum(routed, shared, groups))
+        summed = self._partial_sum(self.dispatcher.dispatch(routed), None, None)
+        return self.dispatcher.combine(summed, len(x), shared)
+
+    def _route(self, x: Activations, step: Step) -> tuple[Routed, ExpertGroups | None]:
         logits = partial_sums(self.target, x, self.router)
         given = None if self.picks_by_token is None else Given(self.picks_by_token, step.token_ids)
         groups = None
@@ -128,11 +142,7 @@ class Experts:
             self.token_counts,
             groups,
         )
-        routed = Routed(x, picks, weights)
-        if not self.dispatcher:
-            return self.ranks.all_reduce(self._partial_sum(routed, shared, groups))
-        partial = self._partial_sum(self.dispatcher.dispatch(routed), None, None)
-        return self.dispatcher.combine(partial, len(x), shared)
+        return Routed(x, picks, weights), groups
 
     def _partial_sum(self, routed: Routed, add: Tensor | None, groups: ExpertGroups | None) -> Tensor:
         return expert_mlp(

@@ -16,6 +16,7 @@ from latentserve.config.layer_specs import LatentSpec
 from latentserve.core.block_hash import PAGE_SIZE
 from latentserve.kernels.activations import Activations
 from latentserve.kernels.attention import dense_decode, plan_decode, sparse_attention
+from latentserve.kernels.branches import in_parallel
 from latentserve.kernels.heads import project_heads
 from latentserve.kernels.indexer import HeadWeights
 from latentserve.kernels.layout import RowLayout
@@ -144,12 +145,13 @@ class LatentAttention:
             attend_expanded(self.target, queries.q, tokens, partial(self._expand, rows), self.scale, out)
             return
         assert isinstance(tokens, Paged | Sparse)
-        if self.indexer:
-            tokens.picks = self.indexer.pick(queries, tokens, planes)
+        pick = partial(self._pick, queries, tokens, planes)
         if isinstance(tokens, Masked):
+            pick()
             self._attend_masked(queries.q[tokens.tokens], tokens, rows, out[tokens.tokens])
             return
-        query = self._absorb(queries, tokens.tokens)
+        absorb = partial(self._absorb, queries, tokens.tokens)
+        query = in_parallel(pick, absorb)[1] if self.indexer else absorb()
         if tokens.picks is not None:
             mixed, _ = sparse_attention(self.target, query, rows, self.layout, tokens.picks, self.scale)
         else:
@@ -160,6 +162,11 @@ class LatentAttention:
             )  # fmt: skip
             mixed = mixed.flatten(0, 1)
         project_heads(self.target, mixed, self.to_values, out[tokens.tokens])
+
+    def _pick(self, queries: Queries, tokens: Paged | Sparse, planes: Sequence[Tensor]) -> None:
+        """A layer without an indexer keeps the picks of the last that has one."""
+        if self.indexer:
+            tokens.picks = self.indexer.pick(queries, tokens, planes)
 
     def _attend_masked(self, q: Tensor, masked: Masked, rows: Tensor, out: Tensor) -> None:
         assert masked.picks is not None

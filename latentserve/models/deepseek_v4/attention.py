@@ -5,6 +5,7 @@ A compressed-sparse layer (ratio 4) attends to its indexer's picks among them, a
 """
 
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -12,6 +13,7 @@ from torch import Tensor
 from latentserve.config.deepseek_v4 import SPARSE_RATIO
 from latentserve.config.layer_specs import CompressedSpec
 from latentserve.kernels.activations import Activations
+from latentserve.kernels.branches import in_parallel
 from latentserve.kernels.linear import grouped_linear
 from latentserve.kernels.norms import rms_norm
 from latentserve.kernels.windowed import Rotation, Visible, attend, rotate_and_store
@@ -102,8 +104,16 @@ class CompressedAttention:
 
     def _project(self, x: Activations, step: Step) -> Queries:
         """Also writes all that the tokens add to the cache."""
-        assert step.compression is not None
         rotation = Rotation(step.positions, self.rope_table)
+        query = partial(self._query, x, step, rotation)
+        if not self.compressor:
+            return query()
+        queries, head_weights = in_parallel(query, partial(self._compress, x, step, rotation))
+        return queries._replace(index_weights=head_weights)
+
+    def _query(self, x: Activations, step: Step, rotation: Rotation) -> Queries:
+        """Also stores the tokens' rows in the window."""
+        assert step.compression is not None
         latent, kv = self.inputs(x)
         normed = rms_norm(self.target, latent, self.query_norm, self.eps, reader=self.query.weight)
         if self.indexer and step.is_all_paged:
@@ -118,15 +128,18 @@ class CompressedAttention:
         window = self.window.of(step.planes)
         slots = step.compression.places.window_slots
         rotate_and_store(self.target, projected, q, kv, self.row_norm, self.eps, rotation, window, slots)
-        if not self.compressor:
-            return Queries(q)
+        return Queries(q, normed.values if self.indexer else None, index_q=index_q)
+
+    def _compress(self, x: Activations, step: Step, rotation: Rotation) -> Tensor | None:
+        """Stores compressed rows and index keys. Returns the indexer's head weights."""
+        assert self.compressor is not None
         for_rows, *for_index = self.compressor_inputs(x)
         self.compressor(for_rows, step, rotation, self.compressed.of(step.planes))
         if not self.indexer:
-            return Queries(q)
+            return None
         for_keys, head_weights = for_index
         self.indexer.write(for_keys, step, rotation)
-        return Queries(q, normed.values, head_weights, index_q=index_q)
+        return head_weights
 
     def attend(self, queries: Queries, tokens: AttentionRange, planes: Sequence[Tensor], out: Tensor) -> None:
         assert isinstance(tokens, Windowed)
