@@ -1,8 +1,8 @@
 """CUDA graphs of a function, one for each of a few sizes. A graph may be cut into pieces."""
 
 from bisect import bisect_left
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from functools import cache
 
 import torch
@@ -112,6 +112,31 @@ def _capture(
 @cache
 def _capture_stream(device: int) -> torch.cuda.Stream:
     """One for all graphs: a pool's memory is reused only on the stream that took it."""
+    return torch.cuda.Stream(device)
+
+
+@contextmanager
+def replay_stream(device: torch.device) -> Iterator[None]:
+    """Queue work on a stream of its own, after what the current stream has and before what it gets later.
+
+    On CUDA's default stream the GPU idles between pieces, for longer at each layer. At 61 layers, that is a
+    fifth of a short prompt's step.
+    """
+    if device.type != "cuda":
+        yield
+        return
+    current = torch.cuda.current_stream(device)
+    stream = _replay_stream(current.device)
+    stream.wait_stream(current)
+    try:
+        with torch.cuda.stream(stream):
+            yield
+    finally:
+        current.wait_stream(stream)
+
+
+@cache
+def _replay_stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)
 
 
