@@ -101,14 +101,15 @@ def best_fit(rows: Sequence[Row]) -> Fit:
 
 def measure(rows: Sequence[Row]) -> list[Row]:
     """Times rows of one shape on this GPU."""
-    from benchmarks.model_passes import Bench, milliseconds
+    from benchmarks.model_passes import Bench, captured, milliseconds
 
     sizes = [(row.batch, row.tokens) for row in rows]
-    bench = Bench(SHAPES / rows[0].shape, sizes, "auto", draft=any(row.drafts for row in rows))
+    has_drafts = any(row.drafts for row in rows)
+    bench = Bench(SHAPES / rows[0].shape, torch.device("cuda"), sizes, "auto", draft=has_drafts)
     timed = []
     for row in rows:
         if row.phase == "decode":
-            ms = milliseconds(bench.decode(row.batch, row.tokens, draft=row.drafts > 0).run, 15)
+            ms = milliseconds(captured(bench.decode(row.batch, row.tokens, draft=row.drafts > 0)).run, 15)
         else:
             ms = milliseconds(bench.prefill(row.tokens).run, 5)
         use = "fit" if row.use == "fit" else "check"

@@ -1,8 +1,9 @@
 import statistics
+from dataclasses import replace
 
 import pytest
 
-from benchmarks.plan_estimates import MEASURED, best_fit, error, read_rows, write_rows
+from benchmarks.plan_estimates import MEASURED, Row, best_fit, error, measure, read_rows, write_rows
 from latentserve.config.model_spec import read_spec
 from latentserve.config.settings import WorkerSettings
 from latentserve.plan.cards import CARDS
@@ -31,6 +32,15 @@ def test_errors_are_no_larger_than_the_docs_say(use, median, largest):
 def test_measurements_are_written_as_they_are_read(tmp_path):
     write_rows(ROWS, tmp_path / MEASURED.name)
     assert read_rows(tmp_path / MEASURED.name) == ROWS
+
+
+@pytest.mark.gpu
+def test_rows_are_timed_again_as_passes():
+    cases = ("decode", 2, 256), ("prefill", 1, 256)
+    old = [Row("older", CUT_FP8.name, "h100", "client", *case, drafts=0, ms=0.0) for case in cases]
+    new = measure(old)
+    assert all(row.ms > 0 for row in new)
+    assert [replace(row, ms=0.0) for row in new] == [replace(r, use="check", timed_at="pass") for r in old]
 
 
 def test_a_long_prompt_costs_what_its_chunks_add_up_to():
