@@ -21,6 +21,8 @@ from latentserve.kernels.target import Target
 BLOCKS = (16, 32, 64)
 """The columns that a block may have."""
 THREADS = {"few_heads": 384, "many_heads": 512, "many_heads_fp8": 512}
+MOST_ROUNDS, LEAST_PICKS = 8, 1024
+"""With more rounds of tokens, or fewer picks, a launch of its own for the last round gains too little."""
 
 
 class Source(ctypes.Structure):
@@ -80,7 +82,9 @@ def dense_decode(
     arguments.lengths = lengths.data_ptr()
     arguments.work = plan.work.data_ptr()
     arguments.causal_rows = q.shape[1] - 1 if causal else 0
-    return _attend(q, rows, layout, page_table, arguments, plan.workers, plan)
+    out, lse = _new_outputs(q, layout)
+    _attend(q, rows, layout, page_table, arguments, plan.workers, plan, out, lse)
+    return out, lse
 
 
 def sparse_attention(
@@ -98,15 +102,31 @@ def sparse_attention(
         slots = slots.new_full((tokens, 1), -1)
         picks = 1
     workers = _workers(target, q.shape[1])
-    pieces, piece_rows = even_splits(tokens, picks, workers if peaks is None else 1)
-    arguments = Arguments(scale=scale, empty=empty, tokens=tokens, picks=picks)
-    arguments.pieces = pieces
-    arguments.piece_rows = piece_rows
     one_block = q.shape[1] <= max(BLOCKS)  # several read the same rows
-    arguments.read_once = one_block and tokens * picks <= rows.numel() // layout.row_bytes
-    arguments.peaks = None if peaks is None else peaks.data_ptr()
-    out, lse = _attend(q[:, None], rows, layout, slots, arguments, min(workers, tokens * pieces), pieces)
-    return out[:, 0], lse[:, 0]
+    read_once = one_block and tokens * picks <= rows.numel() // layout.row_bytes
+    out, lse = _new_outputs(q, layout)
+    for part in split_last_round(tokens, picks, workers) if peaks is None else [slice(tokens)]:
+        count = len(q[part])
+        arguments = Arguments(scale=scale, empty=empty, tokens=count, picks=picks, read_once=read_once)
+        arguments.pieces, arguments.piece_rows = even_splits(count, picks, workers if peaks is None else 1)
+        arguments.peaks = None if peaks is None else peaks.data_ptr()
+        _attend(
+            q[part, None], rows, layout, slots[part], arguments, min(workers, count * arguments.pieces),
+            arguments.pieces, out[part], lse[part],
+        )  # fmt: skip
+    return out, lse
+
+
+def split_last_round(tokens: int, picks: int, workers: int) -> list[slice]:
+    """The tokens of each launch. A last round that would leave half the workers idle is cut into pieces."""
+    rounds, left = divmod(tokens, workers)
+    if 0 < rounds <= MOST_ROUNDS and 0 < left <= workers // 2 and picks >= LEAST_PICKS:
+        return [slice(tokens - left), slice(tokens - left, tokens)]
+    return [slice(tokens)]
+
+
+def _new_outputs(q: Tensor, layout: RowLayout) -> tuple[Tensor, Tensor]:
+    return q.new_empty(*q.shape[:-1], layout.latent), q.new_empty(q.shape[:-1], dtype=torch.float32)
 
 
 def _block(columns: int) -> int:
@@ -126,13 +146,13 @@ def _attend(
     arguments: Arguments,
     workers: int,
     split: SplitPlan | int,
-) -> tuple[Tensor, Tensor]:
+    out: Tensor,
+    lse: Tensor,
+) -> None:
     """Fill in the arguments that dense and sparse calls share, launch, and merge."""
     batch, queries, heads, _ = q.shape
-    out = q.new_empty(batch, queries, heads, layout.latent)
-    lse = q.new_empty(batch, queries, heads, dtype=torch.float32)
     if not out.numel():
-        return out, lse
+        return
     if q.data_ptr() % 16 or any(stride % 8 for stride in q.stride()[:3]):
         q = q.clone(memory_format=torch.contiguous_format)  # the kernel copies 16 bytes at a time
     if index.stride(1) != 1:
@@ -155,7 +175,6 @@ def _attend(
     kernel = load_kernel(q.device, block, q.dtype, layout.storage, not isinstance(split, SplitPlan))
     kernel.launch((cdiv(queries * heads, block), workers), arguments)
     merge(partials, split, out, lse, arguments.empty, early=True)
-    return out, lse
 
 
 def _source(block: int, storage: torch.dtype) -> str:

@@ -80,6 +80,25 @@ def test_attention_leaves_rows_that_it_cannot_read_to_the_portable_kernel(layout
     assert (attention.choose(Target(Backend.HOPPER, 90), layout, dtype) is hopper_attention) == covered
 
 
+@pytest.mark.parametrize(
+    ("tokens", "picks", "wanted"),
+    [(96, 2048, [66, 30]), (133, 2048, [132, 1]), (100, 2048, [100]), (132, 2048, [132]), (30, 2048, [30]),
+     (96, 512, [96]), (4096, 2048, [4096])],
+)  # fmt: skip
+def test_only_a_mostly_idle_last_round_of_tokens_gets_its_own_launch(tokens, picks, wanted):
+    parts = [range(tokens)[part] for part in hopper_attention.split_last_round(tokens, picks, workers=66)]
+    assert [len(part) for part in parts] == wanted
+    assert [token for part in parts for token in part] == list(range(tokens))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("storage", [E4M3, None], ids=str)
+@pytest.mark.parametrize(("heads", "multiprocessors"), [(16, 4), (16, 5), (128, 8)])
+def test_six_tokens_in_a_whole_round_and_a_split_one(hopper, heads, multiprocessors, storage):
+    target = replace(hopper, multiprocessors=multiprocessors)
+    test_attention.check_invalid_indices(target, "cuda", BF16, storage, 1500, heads)
+
+
 @pytest.mark.parametrize("widths", sample([(192, 128), (64, 64), (128, 128)]), ids=str)
 def test_prefill_compiles_and_fits_shared_memory(widths):
     q, k, v = test_prefill.inputs("cpu", BF16, 200, 300, 4, 2, *widths)
