@@ -1,6 +1,7 @@
 """Dense layers, each by the kernel that suits its size and format. Shapes are in `kernels/linear.py`."""
 
 import math
+from dataclasses import replace
 from functools import cache
 
 import torch
@@ -22,11 +23,14 @@ MAX_SPLITS = 8
 PROGRAMS_AT_ONCE = 3
 """On a multiprocessor."""
 MIN_SPLIT_STEPS = 4
+DEEP_ROWS, DEEP_INPUTS = 2048, 4096
 CUBLAS_FP8_TOKENS, CUBLAS_SPLIT_TOKENS = 32, 128
 """Above the first, cuBLAS is the quicker at FP8. Above the second, also for a weight that needs splitting."""
 SHORT_ROWS = 512
 SHORT_TOKENS = 64
 SHORT_DEPTH = 256
+HELD_WEIGHTS = 1 << 24
+"""So many fit the GPU's registers, and are loaded while the kernels before them still run."""
 GROUPED_TOKENS = 64
 """With more, the lists of a grouped matmul would overflow its registers."""
 
@@ -50,11 +54,25 @@ def _splits(target: Target, weight: Weight, tile: MatmulTile, tokens: int) -> in
     return 1 << max(most.bit_length() - 1, 0)
 
 
-def _is_short(x: Tensor, weight: Tensor) -> bool:
-    """Such as a router: its few rows would keep few multiprocessors busy."""
+def _tile_and_splits(target: Target, weight: Weight, itemsize: int, tokens: int) -> tuple[MatmulTile, int]:
+    """Hopper reads a deep FP8 weight best in tall tiles, one or two to every multiprocessor."""
+    tile = choose_tile(target, weight, itemsize, tokens)
+    height, depth = weight.shape
+    is_deep = height >= DEEP_ROWS and depth >= DEEP_INPUTS
+    if not (target.is_hopper and isinstance(weight, Fp8Weight) and itemsize == 2 and is_deep):
+        return tile, _splits(target, weight, tile, tokens)
+    tile = replace(tile, rows=128)
+    programs = triton.cdiv(height, tile.rows) * triton.cdiv(tokens, tile.tokens)
+    one, two = (each * target.multiprocessors // programs for each in (1, 2))
+    return tile, max(1, two if two <= MAX_SPLITS else min(one, MAX_SPLITS))
+
+
+def _is_short(target: Target, x: Tensor, weight: Tensor) -> bool:
+    """Such as a router, whose few rows would keep few multiprocessors busy, or a weight that Hopper holds."""
     height, depth = weight.shape
     readable = x.itemsize == 2 and weight.dtype == x.dtype and depth % SHORT_DEPTH == 0
-    return readable and height <= SHORT_ROWS and len(x) <= SHORT_TOKENS
+    is_held = target.is_hopper and len(x) <= heads.TOKENS and weight.numel() <= HELD_WEIGHTS
+    return readable and (is_held or (height <= SHORT_ROWS and len(x) <= SHORT_TOKENS))
 
 
 def _short_parts(target: Target, x: Tensor, weight: Tensor) -> Tensor:
@@ -66,7 +84,7 @@ def _short_parts(target: Target, x: Tensor, weight: Tensor) -> Tensor:
 
 
 def partial_sums(target: Target, source: Activations, weight: Weight) -> Tensor:
-    if isinstance(weight, Tensor) and _is_short(source.values, weight):
+    if isinstance(weight, Tensor) and _is_short(target, source.values, weight):
         return _short_parts(target, source.values, weight)
     return linear(target, source, weight, torch.float32)[:, None]
 
@@ -76,7 +94,7 @@ def linear(target: Target, source: Activations, weight: Weight, out_dtype: torch
     tokens = len(source)
     if not tokens:
         return x.new_empty(0, weight.shape[0], dtype=out_dtype)
-    if isinstance(weight, Tensor) and _is_short(x, weight):
+    if isinstance(weight, Tensor) and _is_short(target, x, weight):
         return combine(target, _short_parts(target, x, weight), out_dtype)
     if target.is_hopper and isinstance(weight, Fp8Weight) and hopper.few_tokens.covers_layer(x, weight):
         return hopper.few_tokens.linear(target, source, weight, out_dtype)
@@ -86,8 +104,7 @@ def linear(target: Target, source: Activations, weight: Weight, out_dtype: torch
         if out_dtype == weight.dtype:
             return torch.mm(x.to(out_dtype), weight.T)
         return torch.mm(x, weight.T, out_dtype=out_dtype)
-    tile = choose_tile(target, weight, x.itemsize, tokens)
-    splits = _splits(target, weight, tile, tokens)
+    tile, splits = _tile_and_splits(target, weight, x.itemsize, tokens)
     most = CUBLAS_SPLIT_TOKENS if splits >= 4 else CUBLAS_FP8_TOKENS
     if isinstance(weight, Fp8Weight) and tokens > most and _cublas_has(target, weight):
         codes, scales, _ = quantise(target, source, Fp8Form(weight.block[1], weight.ue8m0))
