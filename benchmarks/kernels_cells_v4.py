@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from benchmarks.kernels_cells import REFERENCE, Call, Work, normal, padded, shuffled, with_flash_mla
-from latentserve.kernels import flash_mla, hopper, hyper_connections, windowed
-from latentserve.kernels.target import Target, find_target
+from latentserve.kernels import flash_mla, hyper_connections, windowed
+from latentserve.kernels.target import Target
 from latentserve.kernels.windowed import RowCache, SharedRowLayout, Visible
 
 ROWS = SharedRowLayout(512, 64, torch.float8_e4m3fn)
@@ -39,15 +39,11 @@ def k_cache(cache: RowCache) -> Tensor:
 
 
 def attention(batch: int, heads: int, ratio: int, queries: int = 1) -> Work:
-    """One layer's attention: to the window, and to the picks or all of its compressed rows.
-
-    On Hopper the cell's own time is the tuned kernel's, whether or not the engine uses it.
-    """
+    """One layer's attention: to the window, and to the picks or all of its compressed rows."""
     window = visible(batch, max(WINDOW, queries), 64, WINDOW, queries)
     compressed = visible(batch, CONTEXT // ratio, 256 // ratio, PICKS, queries)
     q = normal(batch * queries, heads, ROWS.width)
     sinks = normal(heads).float() + 4
-    gpu = find_target(q.device)
 
     def on(target: Target, q: Tensor = q) -> Call:
         def call() -> Tensor:
@@ -56,11 +52,6 @@ def attention(batch: int, heads: int, ratio: int, queries: int = 1) -> Work:
             return out
 
         return call
-
-    def tuned() -> Tensor:
-        out = torch.empty_like(q)
-        hopper.windowed.attend(gpu, q, window, compressed, ROWS.width**-0.5, out, sinks, None, -torch.inf)
-        return out
 
     def through(library: Any, q: Tensor) -> Call:
         call = partial(
@@ -78,7 +69,7 @@ def attention(batch: int, heads: int, ratio: int, queries: int = 1) -> Work:
         on(REFERENCE, q.float()),
         ROWS.page_bytes(distinct_rows) + 4 * rows + q.nbytes,
         rows * heads * 4 * ROWS.width,
-        drop_in=tuned if gpu.is_hopper else through(flash_mla, q),
+        drop_in=through(flash_mla, q),
         peer=with_flash_mla(lambda library: through(library, padded(q))),
     )
 

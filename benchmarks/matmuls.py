@@ -12,7 +12,6 @@ import sys
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from unittest import mock
 
 import torch
 from torch import Tensor
@@ -107,13 +106,6 @@ def experts(kind: str, tokens: int, count: int, hidden: int, width: int, active:
     return replace(work, bound=REQUANTISED_BOUND, peer_shapes=peer)
 
 
-def fp4_experts_on_hopper(tokens: int) -> Work:
-    """On Hopper's few-token kernel, whether or not the engine uses it."""
-    work = experts("fp4", tokens, *FLASH_EXPERTS)
-    switched_on = mock.patch("latentserve.kernels.hopper.few_tokens.FP4_EXPERTS", True)
-    return replace(work, call=switched_on(work.call))
-
-
 def scaled_mm(tokens: int, height: int, depth: int) -> Callable[[], Tensor]:
     x = normal(tokens, depth).to(torch.float8_e4m3fn)
     weight = random_weight("fp8", height, depth)
@@ -141,7 +133,6 @@ CELLS: dict[str, Callable[[], Work]] = {
         f"fp4-experts-{tokens}": partial(experts, "fp4", tokens, *FLASH_EXPERTS)
         for tokens in (1, 16, 64, 8192)
     },
-    **{f"fp4-hopper-{tokens}": partial(fp4_experts_on_hopper, tokens) for tokens in (1, 16, 64)},
     **{
         f"bf16-experts-{tokens}": partial(experts, "bf16", tokens, *LITE_EXPERTS) for tokens in (1, 128, 8192)
     },

@@ -1,7 +1,7 @@
 """The start-up check's probes for DeepSeek-V4."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
@@ -39,6 +39,9 @@ def windowed_probes(calls: WindowedCalls, dtype: torch.dtype, heads: int) -> Ite
     for window, compressed in ((16, 0), (64, 40), (128, 320)):  # in one piece, in few, and in many
         name = f"attention to {window} + {compressed} rows"
         yield name, partial(_attend, calls, dtype, heads, window, compressed)
+    for multiprocessors in (1, 8):  # which two tokens keep busy: whole, and in pieces
+        busy = partial(_attend, calls, dtype, heads, 128, 320)
+        yield f"attention on {multiprocessors} SMs", partial(_on_fewer, multiprocessors, busy)
     for pooling in calls.poolings:
         yield f"compressor {pooling.ratio}", partial(_compress, pooling, calls.layout, dtype, False)
     if calls.key_pooling:
@@ -49,6 +52,10 @@ def windowed_probes(calls: WindowedCalls, dtype: torch.dtype, heads: int) -> Ite
     if calls.streams:
         for tokens in (3, 130):  # the tiles of decode and of prefill
             yield f"streams, {tokens} tokens", partial(_mix, dtype, tokens, *calls.streams)
+
+
+def _on_fewer(multiprocessors: int, probe: Probe, target: Target, device: torch.device) -> tuple[Tensor, ...]:
+    return probe(replace(target, multiprocessors=multiprocessors), device)
 
 
 def _rotation(positions: Tensor, rope: int) -> Rotation:

@@ -19,8 +19,8 @@ SCALE_GROUP = 64
 LEAST_MAGNITUDE = 1e-4
 """A group is scaled as if it held a value at least this large."""
 
-ATTEND_ON_HOPPER = False
-"""Whether `attend` uses `hopper/windowed.py`. It has yet to run on a GPU, and no check survives a hang."""
+FEW_SCORES = 512
+"""Tokens times heads times rows, for each multiprocessor. Up to here the portable kernel beats Hopper's."""
 
 
 @dataclass(frozen=True)
@@ -124,7 +124,9 @@ def attend(
             f"Both caches need one layout, not {window.cache.layout} and {compressed.cache.layout}."
         )
     arguments = target, q, window, compressed, scale, out, sinks, unrotate, empty
-    if ATTEND_ON_HOPPER and target.is_hopper and hopper.windowed.covers(window.cache.layout, q, out):
+    rows = window.slots.shape[1] + (compressed.slots.shape[1] if compressed else 0)
+    is_large = q.shape[0] * q.shape[1] * rows > FEW_SCORES * target.multiprocessors
+    if target.is_hopper and is_large and hopper.windowed.covers(window.cache.layout, q, out):
         return hopper.windowed.attend(*arguments)
     backend = reference.windowed if target.is_reference else portable.windowed
     return backend.attend(*arguments)

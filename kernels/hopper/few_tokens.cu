@@ -12,7 +12,7 @@
 #include "few_tokens_fp4.cuh"
 #include "few_tokens_store.cuh"
 
-constexpr int STAGES = FP4 ? 8 : SMALL ? 5 : 4, STEP_BYTES = 128;
+constexpr int STAGES = SMALL ? 5 : 4, STEP_BYTES = 128;
 constexpr int CHUNK = SMALL ? 16 : 64;                   // tokens in one matrix instruction
 constexpr int GATHERERS = 96, GATHERED = GATHERERS / 8;  // tokens at a time
 

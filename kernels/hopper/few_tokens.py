@@ -25,13 +25,11 @@ FEW_TOKENS, MANY_TOKENS = 16, 128
 SHARED_BYTES = {FEW_TOKENS: 190 << 10, MANY_TOKENS: SHARED_MEMORY[90]}
 TOKEN_ALIGNMENT = 8
 """Tensor cores multiply a tile's tokens padded to a multiple of this."""
-WEIGHTS_COST, MULTIPLY_COST, STORE_COST = 32, 2, 10
+WEIGHTS_COST, MULTIPLY_COST, STORE_COST = 32, 3, 10
 """Blocks share the work by its time: of a step's weights, of 8 tokens in a step, and of storing those."""
 MAX_EXPERTS = 512
 MAX_BLOCKS = 256
 THREADS = 384
-FP4_EXPERTS = False
-"""Whether FP4 experts come here. Their variant has yet to run on a GPU, and no check survives a hang."""
 
 
 class Arguments(ctypes.Structure):
@@ -70,7 +68,7 @@ def covers_fp4_experts(x: Tensor, gate_up: W4A8Weight, down: W4A8Weight, tokens:
     """For about `tokens` tokens to an expert. Tiles have FEW_TOKENS, and a weight's rows must fill them."""
     readable = all(w.is_fp4 and w.inputs % BLOCK == 0 and w.shape[1] % 256 == 0 for w in (gate_up, down))
     fits = tokens <= FEW_TOKENS and down.shape[0] <= MAX_EXPERTS
-    return FP4_EXPERTS and readable and fits and x.itemsize == 2
+    return readable and fits and x.itemsize == 2
 
 
 def _is_readable(x: Tensor, weight: Fp8Weight) -> bool:
@@ -99,9 +97,12 @@ def grouped_linear(target: Target, x: Activations, weight: Fp8Weight, groups: Ex
 
 def expert_mlp(
     target: Target, gate_up: Fp8Weight | W4A8Weight, down: Fp8Weight | W4A8Weight, x: Activations,
-    out: Tensor, groups: ExpertGroups, swiglu_limit: float | None,
+    out: Tensor, groups: ExpertGroups, swiglu_limit: float | None, *, busy: int,
 ) -> None:  # fmt: skip
-    """Both matmuls, into out [pairs, 1, hidden]. The first quantises its result for the second."""
+    """Both matmuls, into out [pairs, 1, hidden]. The first quantises its result for the second.
+
+    A busy expert has about `busy` tokens.
+    """
     pairs = len(out)
     experts, _, width = down.shape
     codes = quantise(target, x, Fp8Form(BLOCK, gate_up.ue8m0))
@@ -114,7 +115,8 @@ def expert_mlp(
     arguments.out_rows = pairs
     arguments.ue8m0 = down.ue8m0
     fp4 = isinstance(down, W4A8Weight)
-    tile = FEW_TOKENS if len(x) <= FEW_TOKENS or fp4 else MANY_TOKENS
+    # Small tiles are quicker while few experts overflow them, though a shared expert always does.
+    tile = FEW_TOKENS if len(x) <= FEW_TOKENS or 2 * busy <= FEW_TOKENS or fp4 else MANY_TOKENS
     _launch(
         target,
         Variant(x.values.dtype, tile, grouped=True, gated=True, swiglu_limit=swiglu_limit, fp4=fp4),

@@ -15,6 +15,8 @@ from latentserve.kernels.windowed import Rotation, SharedRowLayout, Visible
 
 LAYOUT = SharedRowLayout(512, 64, torch.float8_e4m3fn)
 NO_ROWS = Source(rows_per_page=1)
+WHOLE_ROWS = 192
+"""Cutting so few saves less than the merge costs."""
 
 
 def covers(layout: SharedRowLayout, q: Tensor, out: Tensor) -> bool:
@@ -53,7 +55,7 @@ def attend(
     blocks = cdiv(heads, block)
     workers = max(1, target.multiprocessors // blocks)
     rows = sum(each.slots.shape[1] for each in caches)
-    pieces, _ = even_splits(tokens, rows, min(workers, tokens * MOST_PIECES))
+    pieces = 1 if rows <= WHOLE_ROWS else even_splits(tokens, rows, min(workers, tokens * MOST_PIECES))[0]
     partials = new_partials(tokens * pieces if pieces > 1 else 0, heads, width, q.device)
 
     arguments = Arguments(scale=scale, empty=empty, tokens=tokens, pieces=pieces, heads=heads, columns=heads)

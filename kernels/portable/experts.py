@@ -105,11 +105,11 @@ def _fp8_on_hopper(
     """A tuned kernel for both matmuls, if one covers them."""
     if target.is_hopper and isinstance(gate_up, W4A8Weight) and isinstance(down, W4A8Weight):
         is_covered = hopper.few_tokens.covers_fp4_experts(x, gate_up, down, busy)
-        return partial(hopper.few_tokens.expert_mlp, target, gate_up, down) if is_covered else None
+        return partial(hopper.few_tokens.expert_mlp, target, gate_up, down, busy=busy) if is_covered else None
     if not (target.is_hopper and isinstance(gate_up, Fp8Weight) and isinstance(down, Fp8Weight)):
         return None
     if hopper.few_tokens.covers_experts(x, gate_up, down, busy):
-        return partial(hopper.few_tokens.expert_mlp, target, gate_up, down)
+        return partial(hopper.few_tokens.expert_mlp, target, gate_up, down, busy=busy)
     if hopper.grouped_matmul.covers(x, (gate_up, down), busy):
         return partial(hopper.grouped_matmul.fp8_mlp, target, gate_up, down)
     return None

@@ -78,9 +78,9 @@ class Launches(TorchDispatchMode):
 @pytest.mark.parametrize(
     ("shape", "changes", "wanted"),
     [
-        (V4, {"compress_ratios": [4, 0], "num_hash_layers": 2}, (21, 27)),
-        (V4, {"compress_ratios": [0, 4], "num_hash_layers": 1}, (27, 32)),
-        (V4, {"compress_ratios": [0, 128], "num_hash_layers": 1}, (24, 30)),
+        (V4, {"compress_ratios": [4, 0], "num_hash_layers": 2}, (20, 26)),
+        (V4, {"compress_ratios": [0, 4], "num_hash_layers": 1}, (27, 31)),
+        (V4, {"compress_ratios": [0, 128], "num_hash_layers": 1}, (24, 29)),
         (V32, {"first_k_dense_replace": 1}, (19, 23)),
     ],
     ids=["v4 window", "v4 ratio 4", "v4 ratio 128", "v3.2"],

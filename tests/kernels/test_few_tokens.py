@@ -63,18 +63,16 @@ def test_experts_equal_the_portable_kernel_with_any_share_of_the_tokens(hopper, 
 
 
 @pytest.mark.parametrize(
-    ("is_on", "is_fp4", "tokens", "hidden", "width", "is_covered"),
+    ("is_fp4", "tokens", "hidden", "width", "is_covered"),
     [
-        (True, True, 16, 4096, 512, True),
-        (False, True, 16, 4096, 512, False),
-        (True, False, 16, 4096, 512, False),
-        (True, True, 17, 4096, 512, False),
-        (True, True, 16, 384, 512, False),
-        (True, True, 16, 4096, 192, False),
+        (True, 16, 4096, 512, True),
+        (False, 16, 4096, 512, False),
+        (True, 17, 4096, 512, False),
+        (True, 16, 384, 512, False),
+        (True, 16, 4096, 192, False),
     ],
 )
-def test_fp4_experts_must_fill_whole_tiles(is_on, is_fp4, tokens, hidden, width, is_covered, monkeypatch):
-    monkeypatch.setattr(few_tokens, "FP4_EXPERTS", is_on)
+def test_fp4_experts_must_fill_whole_tiles(is_fp4, tokens, hidden, width, is_covered):
     gate_up, down = (
         empty_w4a8((256, *shape), torch.device("meta"), is_fp4=is_fp4, ue8m0=True)
         for shape in ((2 * width, hidden), (hidden, width))
@@ -88,7 +86,6 @@ def test_fp4_experts_must_fill_whole_tiles(is_on, is_fp4, tokens, hidden, width,
 def test_fp4_experts_equal_the_portable_kernel_with_any_share_of_the_tokens(
     hopper, dtype, limit, sizes, monkeypatch
 ):
-    monkeypatch.setattr(few_tokens, "FP4_EXPERTS", True)
     monkeypatch.setattr(few_tokens, "expert_mlp", tuned := mock.Mock(wraps=few_tokens.expert_mlp))
     cases = [(1, 132), (2, 78), (16, 132), (17, 7), (70, 132)]
     for tokens, blocks in cases:
@@ -103,8 +100,7 @@ def test_fp4_experts_equal_the_portable_kernel_with_any_share_of_the_tokens(
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(("kind", "tokens"), [("ue8m0", 3), ("ue8m0", 60), ("fp4", 3), ("fp4", 60)])
-def test_overlapping_launches_give_the_same_bits_as_launches_that_wait(hopper, kind, tokens, monkeypatch):
-    monkeypatch.setattr(few_tokens, "FP4_EXPERTS", True)
+def test_overlapping_launches_give_the_same_bits_as_launches_that_wait(hopper, kind, tokens):
     x, *rest = skewed_inputs("cuda", BF16, kind, tokens, 33, 2048, 256)
     weight = make_weight("cuda", BF16, "ue8m0", 2048, 2048)
 

@@ -31,26 +31,25 @@ def test_kernels_compile_without_spills_or_serialised_products(block, dtype):
 
 
 @pytest.mark.parametrize(
-    ("is_on", "target", "layout", "dtype", "offset", "is_tuned"),
+    ("rows", "target", "layout", "dtype", "offset", "is_tuned"),
     [
-        (True, H100, FP8_ROWS, BF16, 0, True),
-        (True, H100, FP8_ROWS, FP16, 8, True),
-        (False, H100, FP8_ROWS, BF16, 0, False),
-        (True, replace(H100, backend=Backend.PORTABLE), FP8_ROWS, BF16, 0, False),
-        (True, H100, FP8_ROWS, BF16, 1, False),
-        (True, H100, FP8_ROWS, FP32, 0, False),
-        (True, H100, TINY_FP8_ROWS, BF16, 0, False),
-        (True, H100, SharedRowLayout(512, 64, BF16), BF16, 0, False),
+        (640, H100, FP8_ROWS, BF16, 0, True),
+        (640, H100, FP8_ROWS, FP16, 8, True),
+        (192, H100, FP8_ROWS, BF16, 0, False),
+        (640, replace(H100, backend=Backend.PORTABLE), FP8_ROWS, BF16, 0, False),
+        (640, H100, FP8_ROWS, BF16, 1, False),
+        (640, H100, FP8_ROWS, FP32, 0, False),
+        (640, H100, TINY_FP8_ROWS, BF16, 0, False),
+        (640, H100, SharedRowLayout(512, 64, BF16), BF16, 0, False),
     ],
 )
-def test_what_they_cannot_read_goes_to_the_portable_kernel(
-    is_on, target, layout, dtype, offset, is_tuned, monkeypatch
+def test_small_calls_and_what_they_cannot_read_go_to_the_portable_kernel(
+    rows, target, layout, dtype, offset, is_tuned, monkeypatch
 ):
-    monkeypatch.setattr(windowed, "ATTEND_ON_HOPPER", is_on)
     monkeypatch.setattr(hopper_windowed, "attend", lambda *arguments: True)
     monkeypatch.setattr(portable.windowed, "attend", lambda *arguments: False)
-    q = torch.zeros(offset + layout.width, dtype=dtype)[offset:].view(1, 1, -1)
-    window = Visible(poisoned_cache(layout, 1, 2, "cpu"), ints("cpu", [[0]]))
+    q = torch.zeros(offset + 8 * 16 * layout.width, dtype=dtype)[offset:].view(8, 16, -1)
+    window = Visible(poisoned_cache(layout, 1, 2, "cpu"), ints("cpu", [[0] * rows] * 8))
     assert windowed.attend(target, q, window, None, SCALE, torch.empty_like(q)) is is_tuned
 
 
@@ -66,7 +65,7 @@ def test_blocks_are_narrow_while_the_gpu_holds_them_all(tokens, heads, block):
 def block(request, monkeypatch):
     """The test repeats for each width of block, and must reach the Hopper kernels."""
     choose = mock.Mock(return_value=request.param)
-    monkeypatch.setattr(windowed, "ATTEND_ON_HOPPER", True)
+    monkeypatch.setattr(windowed, "FEW_SCORES", -1)
     monkeypatch.setattr(hopper_windowed, "choose_block", choose)
     yield request.param
     choose.assert_called()
