@@ -29,7 +29,7 @@ from benchmarks.model_caches import Attention, bytes_read, fill_cache
 from latentserve.config.deepseek_v4 import HEAVY_RATIO
 from latentserve.config.model_spec import read_spec
 from latentserve.engine.kv_cache.pool import cache_specs
-from latentserve.engine.runner.graphs import new_pool, replay_stream
+from latentserve.engine.runner.graphs import new_pool, step_stream
 from latentserve.engine.runner.layout import StepLayout
 from latentserve.engine.runner.piecewise import PiecewiseGraphs
 from latentserve.engine.scheduler.batch import Batch, Chunk
@@ -100,7 +100,7 @@ class Bench:
         chunks = [Chunk(0, start, min(tokens, start + CHUNK)) for start in range(0, tokens, CHUNK)]
         layouts = [StepLayout.of(Batch(chunks=[chunk]), self.bare.rules) for chunk in chunks]
 
-        @replay_stream(self.device)
+        @step_stream(self.device)
         def run() -> None:
             for layout in layouts:
                 inputs = builder.upload_inputs(layout, graphs.stretches.padded(layout.num_tokens))

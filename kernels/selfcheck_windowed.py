@@ -36,12 +36,12 @@ class WindowedCalls:
 def windowed_probes(calls: WindowedCalls, dtype: torch.dtype, heads: int) -> Iterator[tuple[str, Probe]]:
     if calls.rotates:
         yield "window row packing", partial(_store, calls.layout, dtype, heads)
-    for window, compressed in ((16, 0), (64, 40), (128, 320)):  # in one piece, in few, and in many
+    for window, compressed in ((16, 0), (64, 40)):  # in one piece, and in few
         name = f"attention to {window} + {compressed} rows"
         yield name, partial(_attend, calls, dtype, heads, window, compressed)
-    for multiprocessors in (1, 8):  # which two tokens keep busy: whole, and in pieces
-        busy = partial(_attend, calls, dtype, heads, 128, 320)
-        yield f"attention on {multiprocessors} SMs", partial(_on_fewer, multiprocessors, busy)
+    long = partial(_attend, calls, dtype, heads, 128, 320)
+    for multiprocessors in (1, 16, 256):  # Hopper's kernel whole and in pieces, and the portable one in many
+        yield f"attention on {multiprocessors} SMs", partial(_with_multiprocessors, multiprocessors, long)
     for pooling in calls.poolings:
         yield f"compressor {pooling.ratio}", partial(_compress, pooling, calls.layout, dtype, False)
     if calls.key_pooling:
@@ -54,8 +54,10 @@ def windowed_probes(calls: WindowedCalls, dtype: torch.dtype, heads: int) -> Ite
             yield f"streams, {tokens} tokens", partial(_mix, dtype, tokens, *calls.streams)
 
 
-def _on_fewer(multiprocessors: int, probe: Probe, target: Target, device: torch.device) -> tuple[Tensor, ...]:
-    return probe(replace(target, multiprocessors=multiprocessors), device)
+def _with_multiprocessors(
+    count: int, probe: Probe, target: Target, device: torch.device
+) -> tuple[Tensor, ...]:
+    return probe(replace(target, multiprocessors=count), device)
 
 
 def _rotation(positions: Tensor, rope: int) -> Rotation:

@@ -19,7 +19,7 @@ SCALE_GROUP = 64
 LEAST_MAGNITUDE = 1e-4
 """A group is scaled as if it held a value at least this large."""
 
-FEW_SCORES = 512
+FEW_LOGITS = 512
 """Tokens times heads times rows, for each multiprocessor. Up to here the portable kernel beats Hopper's."""
 
 
@@ -125,7 +125,7 @@ def attend(
         )
     arguments = target, q, window, compressed, scale, out, sinks, unrotate, empty
     rows = window.slots.shape[1] + (compressed.slots.shape[1] if compressed else 0)
-    is_large = q.shape[0] * q.shape[1] * rows > FEW_SCORES * target.multiprocessors
+    is_large = q.shape[0] * q.shape[1] * rows > FEW_LOGITS * target.multiprocessors
     if target.is_hopper and is_large and hopper.windowed.covers(window.cache.layout, q, out):
         return hopper.windowed.attend(*arguments)
     backend = reference.windowed if target.is_reference else portable.windowed

@@ -21,7 +21,8 @@ from latentserve.kernels.target import Target
 BLOCKS = (16, 32, 64)
 """The columns that a block may have."""
 THREADS = {"few_heads": 384, "many_heads": 512, "many_heads_fp8": 512}
-MOST_ROUNDS, LEAST_PICKS = 8, 1024
+MOST_ROUNDS = 8
+LEAST_PICKS = 1024
 """With more rounds of tokens, or fewer picks, a launch of its own for the last round gains too little."""
 
 
@@ -105,10 +106,11 @@ def sparse_attention(
     one_block = q.shape[1] <= max(BLOCKS)  # several read the same rows
     read_once = one_block and tokens * picks <= rows.numel() // layout.row_bytes
     out, lse = _new_outputs(q, layout)
-    for part in split_last_round(tokens, picks, workers) if peaks is None else [slice(tokens)]:
+    sharing = workers if peaks is None else 1  # pieces cannot report peaks
+    for part in split_last_round(tokens, picks, sharing):
         count = len(q[part])
         arguments = Arguments(scale=scale, empty=empty, tokens=count, picks=picks, read_once=read_once)
-        arguments.pieces, arguments.piece_rows = even_splits(count, picks, workers if peaks is None else 1)
+        arguments.pieces, arguments.piece_rows = even_splits(count, picks, sharing)
         arguments.peaks = None if peaks is None else peaks.data_ptr()
         _attend(
             q[part, None], rows, layout, slots[part], arguments, min(workers, count * arguments.pieces),
@@ -120,7 +122,9 @@ def sparse_attention(
 def split_last_round(tokens: int, picks: int, workers: int) -> list[slice]:
     """The tokens of each launch. A last round that would leave half the workers idle is cut into pieces."""
     rounds, left = divmod(tokens, workers)
-    if 0 < rounds <= MOST_ROUNDS and 0 < left <= workers // 2 and picks >= LEAST_PICKS:
+    is_half_idle = 0 < left <= workers // 2
+    is_worthwhile = 0 < rounds <= MOST_ROUNDS and picks >= LEAST_PICKS
+    if is_half_idle and is_worthwhile:
         return [slice(tokens - left), slice(tokens - left, tokens)]
     return [slice(tokens)]
 

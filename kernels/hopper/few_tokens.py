@@ -115,8 +115,8 @@ def expert_mlp(
     arguments.out_rows = pairs
     arguments.ue8m0 = down.ue8m0
     fp4 = isinstance(down, W4A8Weight)
-    # Small tiles are quicker while few experts overflow them, though a shared expert always does.
-    tile = FEW_TOKENS if len(x) <= FEW_TOKENS or 2 * busy <= FEW_TOKENS or fp4 else MANY_TOKENS
+    few_overflow = len(x) <= FEW_TOKENS or 2 * busy <= FEW_TOKENS  # small tiles are then the quicker
+    tile = FEW_TOKENS if few_overflow or fp4 else MANY_TOKENS
     _launch(
         target,
         Variant(x.values.dtype, tile, grouped=True, gated=True, swiglu_limit=swiglu_limit, fp4=fp4),

@@ -90,7 +90,7 @@ def expert_mlp(
     # Half as many again as the mean, since a second tile would read the weights again.
     busy = min(len(x), triton.cdiv(3 * pairs, 2 * among))
     parts = x.new_empty(pairs, 1, hidden, dtype=out_dtype)
-    if multiply := _fp8_on_hopper(target, x, gate_up, down, busy):
+    if multiply := _on_hopper(target, x, gate_up, down, busy):
         multiply(source, parts, groups, swiglu_limit)
     else:
         inner = x.new_empty(pairs, 1, width)
@@ -99,7 +99,7 @@ def expert_mlp(
     return combine(target, parts.view(*picks.shape, hidden), out_dtype, picks, weights, held, add)
 
 
-def _fp8_on_hopper(
+def _on_hopper(
     target: Target, x: Tensor, gate_up: Weight, down: Weight, busy: int
 ) -> Callable[[Activations, Tensor, ExpertGroups, float | None], None] | None:
     """A tuned kernel for both matmuls, if one covers them."""

@@ -23,13 +23,15 @@ MAX_SPLITS = 8
 PROGRAMS_AT_ONCE = 3
 """On a multiprocessor."""
 MIN_SPLIT_STEPS = 4
-DEEP_ROWS, DEEP_INPUTS = 2048, 4096
+DEEP_ROWS = 2048
+DEEP_INPUTS = 4096
+TALL_TILE_ROWS = 128
 CUBLAS_FP8_TOKENS, CUBLAS_SPLIT_TOKENS = 32, 128
 """Above the first, cuBLAS is the quicker at FP8. Above the second, also for a weight that needs splitting."""
 SHORT_ROWS = 512
 SHORT_TOKENS = 64
-SHORT_DEPTH = 256
-HELD_WEIGHTS = 1 << 24
+PART_DEPTH = 256
+PRELOADED_WEIGHTS = 1 << 24
 """So many fit the GPU's registers, and are loaded while the kernels before them still run."""
 GROUPED_TOKENS = 64
 """With more, the lists of a grouped matmul would overflow its registers."""
@@ -55,37 +57,41 @@ def _splits(target: Target, weight: Weight, tile: MatmulTile, tokens: int) -> in
 
 
 def _tile_and_splits(target: Target, weight: Weight, itemsize: int, tokens: int) -> tuple[MatmulTile, int]:
-    """Hopper reads a deep FP8 weight best in tall tiles, one or two to every multiprocessor."""
+    """Hopper reads a deep FP8 weight best in tall tiles, two to a multiprocessor or else one."""
     tile = choose_tile(target, weight, itemsize, tokens)
     height, depth = weight.shape
+    is_hoppers_fp8 = target.is_hopper and isinstance(weight, Fp8Weight) and itemsize == 2
     is_deep = height >= DEEP_ROWS and depth >= DEEP_INPUTS
-    if not (target.is_hopper and isinstance(weight, Fp8Weight) and itemsize == 2 and is_deep):
+    if not (is_hoppers_fp8 and is_deep and tokens <= CUBLAS_SPLIT_TOKENS):
         return tile, _splits(target, weight, tile, tokens)
-    tile = replace(tile, rows=128)
-    programs = triton.cdiv(height, tile.rows) * triton.cdiv(tokens, tile.tokens)
-    one, two = (each * target.multiprocessors // programs for each in (1, 2))
-    return tile, max(1, two if two <= MAX_SPLITS else min(one, MAX_SPLITS))
+    tile = replace(tile, rows=TALL_TILE_ROWS)
+    tiles = triton.cdiv(height, tile.rows) * triton.cdiv(tokens, tile.tokens)
+    splits = 2 * target.multiprocessors // tiles
+    if splits > MAX_SPLITS:
+        splits = min(target.multiprocessors // tiles, MAX_SPLITS)
+    return tile, max(splits, 1)
 
 
-def _is_short(target: Target, x: Tensor, weight: Tensor) -> bool:
-    """Such as a router, whose few rows would keep few multiprocessors busy, or a weight that Hopper holds."""
+def _goes_in_parts(target: Target, x: Tensor, weight: Tensor) -> bool:
+    """A router's few rows would keep few multiprocessors busy. On Hopper, parts also load early."""
     height, depth = weight.shape
-    readable = x.itemsize == 2 and weight.dtype == x.dtype and depth % SHORT_DEPTH == 0
-    is_held = target.is_hopper and len(x) <= heads.TOKENS and weight.numel() <= HELD_WEIGHTS
-    return readable and (is_held or (height <= SHORT_ROWS and len(x) <= SHORT_TOKENS))
+    readable = x.itemsize == 2 and weight.dtype == x.dtype and depth % PART_DEPTH == 0
+    is_short = height <= SHORT_ROWS and len(x) <= SHORT_TOKENS
+    is_preloaded = target.is_hopper and len(x) <= heads.TOKENS and weight.numel() <= PRELOADED_WEIGHTS
+    return readable and (is_short or is_preloaded)
 
 
-def _short_parts(target: Target, x: Tensor, weight: Tensor) -> Tensor:
+def _in_parts(target: Target, x: Tensor, weight: Tensor) -> Tensor:
     """Each run of inputs is multiplied as if it were a head."""
-    runs = x.unflatten(1, (-1, SHORT_DEPTH))
+    runs = x.unflatten(1, (-1, PART_DEPTH))
     parts = x.new_empty(*runs.shape[:2], len(weight), dtype=torch.float32)
-    heads.launch(target, runs, weight.T.unflatten(0, (-1, SHORT_DEPTH)), parts)
+    heads.launch(target, runs, weight.T.unflatten(0, (-1, PART_DEPTH)), parts)
     return parts
 
 
 def partial_sums(target: Target, source: Activations, weight: Weight) -> Tensor:
-    if isinstance(weight, Tensor) and _is_short(target, source.values, weight):
-        return _short_parts(target, source.values, weight)
+    if isinstance(weight, Tensor) and _goes_in_parts(target, source.values, weight):
+        return _in_parts(target, source.values, weight)
     return linear(target, source, weight, torch.float32)[:, None]
 
 
@@ -94,8 +100,8 @@ def linear(target: Target, source: Activations, weight: Weight, out_dtype: torch
     tokens = len(source)
     if not tokens:
         return x.new_empty(0, weight.shape[0], dtype=out_dtype)
-    if isinstance(weight, Tensor) and _is_short(target, x, weight):
-        return combine(target, _short_parts(target, x, weight), out_dtype)
+    if isinstance(weight, Tensor) and _goes_in_parts(target, x, weight):
+        return combine(target, _in_parts(target, x, weight), out_dtype)
     if target.is_hopper and isinstance(weight, Fp8Weight) and hopper.few_tokens.covers_layer(x, weight):
         return hopper.few_tokens.linear(target, source, weight, out_dtype)
     if isinstance(weight, Int4Weight) and tokens > WORTHWHILE_TOKENS:

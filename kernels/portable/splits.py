@@ -133,7 +133,7 @@ def _plan(
         tl.store(pieces + sequence * 2 + 1, count, sequence < batch)
 
 
-@triton.jit(do_not_specialize=["even", "columns"])
+@triton.jit(do_not_specialize=["even", "columns"], do_not_specialize_on_alignment=["lse"])
 def _merge(
     parts: tl.tensor, part_lse: tl.tensor, pieces: tl.tensor, out: tl.tensor, lse: tl.tensor,
     empty: tl.tensor, even: tl.tensor, columns: tl.tensor,

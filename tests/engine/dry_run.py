@@ -18,7 +18,7 @@ from latentserve.engine.runner.graphs import Graphs
 from latentserve.engine.sampling import output
 from latentserve.engine.sampling.grammar import Grammars
 from latentserve.engine.startup.build import runner_type
-from latentserve.kernels.hopper import attention, few_tokens, grouped_matmul, nvrtc, top_k
+from latentserve.kernels.hopper import attention, few_tokens, grouped_matmul, nvrtc, top_k, windowed
 from latentserve.models import load
 from latentserve.models.dummy import DummyWeights
 
@@ -37,8 +37,8 @@ def dry_runner(monkeypatch, folder, target, limits, **options):
     def compile_triton(kernel, key, *_):
         variants.add((f"{kernel.module}.{kernel.__name__}", key))
 
-    def compile_cuda(name, *key):
-        variants.add((name, key))
+    def compile_cuda(name, *key, **more):
+        variants.add((name, (*key, *more.items())))
         return SimpleNamespace(launch=lambda grid, arguments: None)
 
     def capture(graphs, function, sizes, pool):
@@ -49,7 +49,8 @@ def dry_runner(monkeypatch, folder, target, limits, **options):
 
     monkeypatch.setattr(driver, "_active", absent_gpu)
     monkeypatch.setattr(JITFunction, "_do_compile", compile_triton)
-    monkeypatch.setattr(attention, "load_kernel", partial(compile_cuda, attention.__name__))
+    for module in attention, windowed:
+        monkeypatch.setattr(module, "load_kernel", partial(compile_cuda, attention.__name__))
     for module in few_tokens, grouped_matmul, top_k:
         monkeypatch.setattr(module, "_kernel", partial(compile_cuda, module.__name__))
     for module in few_tokens, grouped_matmul:

@@ -13,7 +13,7 @@ from latentserve.core.request import Request, Sampling
 from latentserve.engine import events
 from latentserve.engine.distributed.placement import Placement
 from latentserve.engine.loop import Engine
-from latentserve.engine.runner.graphs import replay_stream
+from latentserve.engine.runner.graphs import step_stream
 from latentserve.engine.runner.layout_rules import LayoutRules
 from latentserve.engine.runner.model_runner import StepSize
 from latentserve.engine.sampling.output import PendingOutput
@@ -182,11 +182,11 @@ def test_graphs_equal_eager_at_every_batch_size_and_never_wait_for_the_device(ki
 
 
 @pytest.mark.gpu
-def test_work_on_the_replay_stream_keeps_its_place_in_the_callers_order():
+def test_work_on_the_step_stream_keeps_its_place_in_the_callers_order():
     x = torch.ones(1 << 16, device="cuda")
     torch.cuda._sleep(1 << 24)
     x += 1
-    with replay_stream(x.device):
+    with step_stream(x.device):
         assert torch.cuda.current_stream() != torch.cuda.default_stream()
         x *= 3
         torch.cuda._sleep(1 << 24)

@@ -65,7 +65,7 @@ def test_blocks_are_narrow_while_the_gpu_holds_them_all(tokens, heads, block):
 def block(request, monkeypatch):
     """The test repeats for each width of block, and must reach the Hopper kernels."""
     choose = mock.Mock(return_value=request.param)
-    monkeypatch.setattr(windowed, "FEW_SCORES", -1)
+    monkeypatch.setattr(windowed, "FEW_LOGITS", -1)
     monkeypatch.setattr(hopper_windowed, "choose_block", choose)
     yield request.param
     choose.assert_called()

@@ -261,7 +261,7 @@ def test_the_default_path_with_its_library_calls(dtype, kind, out_dtype):
     [("plain", 1, 3648, 2048), ("plain", 16, 1000, 256), ("plain", 17, 3648, 2048), ("fp8", 17, 2240, 7168),
      ("ue8m0", 128, 2240, 7168), ("fp8", 64, 7168, 4224), ("fp8", 20, 40000, 4096)],
 )  # fmt: skip
-def test_hoppers_held_and_deep_weights(hopper, kind, tokens, height, depth):
+def test_hoppers_preloaded_and_deep_weights(hopper, kind, tokens, height, depth):
     check_dense(hopper, "cuda", BF16, kind, tokens, height, depth)
 
 

@@ -9,6 +9,7 @@ from latentserve.engine.distributed.exits import exit_for_failure
 from latentserve.engine.distributed.next_stage import NextStage, Notice
 from latentserve.engine.distributed.packing import StageBatch, pack_output, unpack_for_stage
 from latentserve.engine.distributed.stage_links import StageLinks
+from latentserve.engine.runner.graphs import step_stream
 from latentserve.engine.runner.model_runner import StepSize
 from latentserve.engine.runner.stage_runner import EarlyStageRunner, LastStageRunner, StageRunner
 from latentserve.engine.sampling.grammar import RelayedGrammars
@@ -48,7 +49,8 @@ def _run_later_stage(
     runner: StageRunner, links: StageLinks, batch: StageBatch, size: StepSize
 ) -> PendingOutput:
     if size.num_tokens:
-        links.states.receive(runner.states[: size.num_tokens])
+        with step_stream(runner.device):
+            links.states.receive(runner.states[: size.num_tokens])
     if batch.cursors and isinstance(runner, EarlyStageRunner):
         runner.resume(batch.cursors)
     assert isinstance(runner.grammars, RelayedGrammars)

@@ -10,6 +10,7 @@ from typing import Any
 from latentserve.engine.distributed.lockstep import RANK_IDLE_WAIT
 from latentserve.engine.distributed.packing import StageBatch, pack_for_stage
 from latentserve.engine.distributed.stage_links import StageLinks
+from latentserve.engine.runner.graphs import step_stream
 from latentserve.engine.runner.model_runner import StepSize
 from latentserve.engine.runner.stage_runner import StageRunner
 from latentserve.models.ranks import Ranks
@@ -41,7 +42,8 @@ class NextStage:
         notice = {"kind": Notice.STEP, "size": size, "profile": runner.monitor.profiler.agreed}
         self._notify(notice, pack_for_stage(batch))
         if size.num_tokens:
-            self._links.states.send(runner.states[: size.num_tokens])
+            with step_stream(runner.device):
+                self._links.states.send(runner.states[: size.num_tokens])
 
     def idle(self) -> None:
         """Repeated now and then, which is how an idle pipeline notices a stage that has died."""

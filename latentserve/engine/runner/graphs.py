@@ -82,7 +82,7 @@ class Graphs:
         timer = self._timer
         timed_before = timer.num_timed if timer else 0
         with timer.on() if timer else nullcontext():
-            function(size, lambda: None)  # kernels compile, and libraries take workspaces, outside a graph
+            function(size, lambda: None)  # so that kernels compile outside a graph
         self.pieces[size] = _capture(function, size, pool)
         if timer and timer.num_timed > timed_before:
             with timer.on():
@@ -116,17 +116,17 @@ def _capture_stream(device: int) -> torch.cuda.Stream:
 
 
 @contextmanager
-def replay_stream(device: torch.device) -> Iterator[None]:
+def step_stream(device: torch.device) -> Iterator[None]:
     """Queue work on a stream of its own, after what the current stream has and before what it gets later.
 
     On CUDA's default stream the GPU idles between pieces, for longer at each layer. At 61 layers, that is a
-    fifth of a short prompt's step.
+    fifth of a short prompt's step. Torch caches memory by stream, so all activations belong on this one.
     """
     if device.type != "cuda":
         yield
         return
     current = torch.cuda.current_stream(device)
-    stream = _replay_stream(current.device)
+    stream = _step_stream(current.device)
     stream.wait_stream(current)
     try:
         with torch.cuda.stream(stream):
@@ -136,7 +136,7 @@ def replay_stream(device: torch.device) -> Iterator[None]:
 
 
 @cache
-def _replay_stream(device: torch.device) -> torch.cuda.Stream:
+def _step_stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)
 
 

@@ -13,7 +13,7 @@ from latentserve.engine.kv_cache.pool import Pool
 from latentserve.engine.limits import Limits
 from latentserve.engine.runner.copies import download, mark, upload
 from latentserve.engine.runner.expert_counts import ExpertCounts
-from latentserve.engine.runner.graphs import Graphs, decode_sizes, new_pool, replay_stream
+from latentserve.engine.runner.graphs import Graphs, decode_sizes, new_pool, step_stream
 from latentserve.engine.runner.layout import PlacedChunk, StepLayout
 from latentserve.engine.runner.layout_rules import LayoutRules
 from latentserve.engine.runner.metadata import TokenInputs
@@ -114,7 +114,7 @@ class ModelRunner:
     @torch.no_grad()
     def run(self, batch: Batch, size: StepSize, written: OnWritten) -> PendingOutput:
         """Queue `batch`, padded to `size`."""
-        with replay_stream(self.device):
+        with step_stream(self.device):
             return self._run(batch, size, written)
 
     def _run(self, batch: Batch, size: StepSize, written: OnWritten) -> PendingOutput:

@@ -145,13 +145,16 @@ class LatentAttention:
             attend_expanded(self.target, queries.q, tokens, partial(self._expand, rows), self.scale, out)
             return
         assert isinstance(tokens, Paged | Sparse)
-        pick = partial(self._pick, queries, tokens, planes)
         if isinstance(tokens, Masked):
-            pick()
+            if self.indexer:
+                tokens.picks = self.indexer.pick(queries, tokens, planes)
             self._attend_masked(queries.q[tokens.tokens], tokens, rows, out[tokens.tokens])
             return
         absorb = partial(self._absorb, queries, tokens.tokens)
-        query = in_parallel(pick, absorb)[1] if self.indexer else absorb()
+        if self.indexer:
+            tokens.picks, query = in_parallel(partial(self.indexer.pick, queries, tokens, planes), absorb)
+        else:
+            query = absorb()
         if tokens.picks is not None:
             mixed, _ = sparse_attention(self.target, query, rows, self.layout, tokens.picks, self.scale)
         else:
@@ -162,11 +165,6 @@ class LatentAttention:
             )  # fmt: skip
             mixed = mixed.flatten(0, 1)
         project_heads(self.target, mixed, self.to_values, out[tokens.tokens])
-
-    def _pick(self, queries: Queries, tokens: Paged | Sparse, planes: Sequence[Tensor]) -> None:
-        """A layer without an indexer keeps the picks of the last that has one."""
-        if self.indexer:
-            tokens.picks = self.indexer.pick(queries, tokens, planes)
 
     def _attend_masked(self, q: Tensor, masked: Masked, rows: Tensor, out: Tensor) -> None:
         assert masked.picks is not None

@@ -108,6 +108,7 @@ class CompressedAttention:
         query = partial(self._query, x, step, rotation)
         if not self.compressor:
             return query()
+        # Their matmuls differ in output type, as `in_parallel` needs: the compressors' is float32.
         queries, head_weights = in_parallel(query, partial(self._compress, x, step, rotation))
         return queries._replace(index_weights=head_weights)
 
