@@ -114,13 +114,28 @@ class Probe:
         return stream.times[0]
 
     async def host_cache(self, length: int) -> str:
-        """A cold prompt, the same one back from host memory, and then once more beside a stream."""
+        """A cold prompt, the same one back from host memory, and then from each tier beside a stream."""
         prompt = self._prompt(length)
         await self._evict(length)
         cold = (await self._read(prompt, 2, Stream())).times[0]
         await self._evict(length)
         again = await self._ask_again(prompt)
         await self._evict(length)
+        lines = [
+            f"host cache {length}: first token in {cold:.1f} ms cold and {again:.1f} ms from the host, "
+            f"{cold / again:.1f} x sooner"
+        ]
+        for tier in "host", "device":
+            alone, beside = await self._gaps_around(prompt)
+            lines.append(
+                f"  another stream's step: {statistics.median(alone):.2f} ms alone. During a hit on the "
+                f"{tier}, over {len(beside)} steps: median {statistics.median(beside):.2f}, "
+                f"mean {statistics.mean(beside):.2f}, longest {max(beside):.2f}"
+            )
+        return "\n".join(lines)
+
+    async def _gaps_around(self, prompt: list[int]) -> tuple[list[float], list[float]]:
+        """Between another stream's tokens: before a cached prompt is sent, and until it is answered."""
         other = Stream()
         task = asyncio.create_task(self._read(self._prompt(PAGE_SIZE // 2), None, other))
         while len(other.times) < 8 + self._steps and not task.done():
@@ -136,15 +151,7 @@ class Probe:
         task.cancel()
         await asyncio.gather(task, return_exceptions=True)
         gaps = [end - start for start, end in itertools.pairwise(other.times)]
-        alone = statistics.mean(gaps[7 : before - 1])
-        beside = gaps[before - 1 : after]
-        return (
-            f"host cache {length}: first token in {cold:.1f} ms cold and {again:.1f} ms from the host, "
-            f"{cold / again:.1f} x sooner; another stream's step {alone:.2f} ms alone and "
-            f"{statistics.mean(beside):.2f} ms meanwhile ({statistics.mean(beside) / alone - 1:+.0%} over "
-            f"{len(beside)} steps, the median {statistics.median(beside):.2f} ms, "
-            f"the longest {max(beside):.2f} ms)"
-        )
+        return gaps[7 : before - 1], gaps[before - 1 : after]
 
 
 async def measure(target: str, args: argparse.Namespace) -> None:
