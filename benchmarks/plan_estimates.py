@@ -6,8 +6,8 @@
 
 A row's `use` is `fit` if the constants of latentserve/plan/costs.py are fitted to it, `check` if it is held
 out, and `older` if it is held out and was timed with the kernels of release 0.1.0. It was `timed_at` the
-model's `pass`, by benchmarks.model_passes, or at an HTTP `client`, by benchmarks.side_by_side. A client also
-waits for the gateway, which no estimate counts.
+model's `pass`, by benchmarks.model_passes, or at a `client`, by benchmarks.side_by_side or
+benchmarks.service. A client also waits for the gateway, which no estimate counts.
 """
 
 import argparse

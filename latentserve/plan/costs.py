@@ -26,10 +26,14 @@ class Fit:
 
 
 # From `python -m benchmarks.plan_estimates --fit`, which also checks it on other shapes.
-FIT = Fit(read=0.84, arithmetic=0.73, launch_seconds=2.2e-6, piece_seconds=130e-6)
+FIT = Fit(read=0.85, arithmetic=0.7, launch_seconds=2e-6, piece_seconds=60e-6)
 
 # The dense-prefill cell of benchmarks/kernels.py reaches this on an H100, and a little more on an H200.
 FLASH_EFFICIENCY = 0.9
+
+# What one multiprocessor of an H200 does in the cells v4-16-prefill and fp4-experts-8192.
+WINDOWED_ROWS = 32e6  # fetched a second by DeepSeek-V4's attention
+FOUR_BIT_FLOPS = 3.1e12  # with weights that are turned into FP8 on the way
 
 # Assumed: no collective across several GPUs has been measured.
 LINK_EFFICIENCY = 0.7
@@ -41,6 +45,7 @@ PICK_BYTES = 8  # an expert's index and its weight
 SCORE_BYTES = 8  # an indexer's float32 score, written and read back for top-k
 # Each of a layer's two norms reads two hidden states and writes two. What follows reads one and writes one.
 STATES_MOVED = 12
+STATES_MOVED_PER_STREAM = 16  # in their place: hyper-connections take as long, in the v4-streams-prefill cell
 MOST_CHUNKS = 64  # of one prompt, that are costed. The others are taken to be like them
 
 
@@ -149,7 +154,9 @@ class Costs:
         tokens = chunk.num_tokens
         context = (chunk.start + chunk.end) / 2
         if isinstance(self.spec.attention, CompressedSpec):
-            seconds = self._time(0, 2 * tokens * work.keys(context) * work.head_values(absorbed=True))
+            rows = tokens * work.keys(context)
+            fetching = rows * work.layers / (WINDOWED_ROWS * self.layout.card.multiprocessors)
+            seconds = max(fetching, self._time(0, 2 * rows * work.head_values(absorbed=True)))
             return seconds + self._scoring(tokens / self.layout.tensor, context)
         # For one query and one key, in every head and layer.
         pair = 2 * work.head_values(absorbed=False) / (self.layout.card.bf16 * FLASH_EFFICIENCY)
@@ -179,7 +186,10 @@ class Costs:
         dense_bytes = self.memory.weights - self._routed_bytes - embedding
         seconds = attention + work.launches * self.fit.launch_seconds + self._routed_experts(tokens)
         seconds += self._time(dense_bytes, 2 * work.dense_parameters * tokens, self._is_fp8)
-        seconds += self._time(STATES_MOVED * work.layers * tokens * spec.hidden_size * ACTIVATION_BYTES, 0)
+        states = STATES_MOVED
+        if spec.hyper_connections:
+            states = STATES_MOVED_PER_STREAM * spec.hyper_connections.streams
+        seconds += self._time(states * work.layers * tokens * spec.hidden_size * ACTIVATION_BYTES, 0)
         seconds += self._head_traffic(tokens, absorbed=False)
         crossing = 0.0
         for size, count, sent in self._collectives():
@@ -199,7 +209,10 @@ class Costs:
         picks = self._work.expert_layers * tokens * experts.active / layout.tensor
         flops = 2 * 3 * spec.hidden_size * experts.width * picks
         results = self._time(2 * picks * spec.hidden_size * ACTIVATION_BYTES, 0)
-        return self._time(self._routed_bytes * touched, flops, self._experts_take_fp8) + results
+        seconds = self._time(self._routed_bytes * touched, flops, self._experts_take_fp8)
+        if spec.quantisation and spec.quantisation.w4a8:
+            seconds = max(seconds, flops / (FOUR_BIT_FLOPS * layout.card.multiprocessors))
+        return seconds + results
 
     def _time(self, moved: float, flops: float, fp8: bool = False) -> float:
         card = self.layout.card

@@ -159,8 +159,8 @@ def _notes(plan: Plan, demand: Demand, summary: dict[str, Any], gpus: int) -> li
         notes.append(f"The speeds of {', '.join(published)} are published peaks, not measurements.")
     if any(pool.stages > 1 for pool in plan.pools):
         notes.append(
-            "A pipeline's step is its slowest stage's, with every stage busy. None has been timed, or run on "
-            "a GPU: --max-pipeline-stages 1 plans without."
+            "A pipeline's step is its slowest stage's, with every stage busy. None has been timed: "
+            "--max-pipeline-stages 1 plans without."
         )
     if costs.drafts:
         notes.append(f"A decode step gives {tokens:.2f} tokens a request, if --draft-acceptance holds.")
@@ -199,7 +199,7 @@ def _cache_notes(plan: Plan, demand: Demand, summary: dict[str, Any]) -> list[st
         ]
     notes = ["Hits are at the fleet's rate, if every conversation returns to its workers."]
     if pinned := max(summary["pinned_gib"].values()):
-        notes.append(f"Host caches pin up to {pinned:,.0f} GiB on a host. None has been timed.")
+        notes.append(f"Host caches pin up to {pinned:,.0f} GiB on a host.")
     for pool in plan.pools:
         if (misses := 1 - pool.tiers(plan.load(pool)).hits) > NOTABLE_MISSES:
             remedy = "More --host-memory" if demand.host_memory else "A host cache (--host-memory)"

@@ -3,7 +3,16 @@ from dataclasses import replace
 
 import pytest
 
-from benchmarks.plan_estimates import MEASURED, Row, best_fit, error, measure, read_rows, write_rows
+from benchmarks.plan_estimates import (
+    MEASURED,
+    Row,
+    best_fit,
+    error,
+    estimate_ms,
+    measure,
+    read_rows,
+    write_rows,
+)
 from latentserve.config.model_spec import read_spec
 from latentserve.config.settings import WorkerSettings
 from latentserve.plan.cards import CARDS
@@ -23,10 +32,18 @@ def test_the_constants_are_the_best_fit_and_no_checked_shape_had_a_part_in_it():
     assert not fitted & {row.shape for row in ROWS if row.use != "fit"}
 
 
-@pytest.mark.parametrize(("use", "median", "largest"), [("fit", 4, 6), ("check", 12, 26), ("older", 6, 21)])
-def test_errors_are_no_larger_than_the_docs_say(use, median, largest):
+@pytest.mark.parametrize(("use", "median", "largest"), [("fit", 5, 8), ("check", 10, 39), ("older", 5, 22)])
+def test_errors_are_what_the_docs_say(use, median, largest):
     percents = [100 * abs(error(row)) for row in ROWS if row.use == use]
-    assert round(statistics.median(percents)) <= median and round(max(percents)) <= largest
+    assert (round(statistics.median(percents)), round(max(percents))) == (median, largest)
+
+
+def test_only_short_prompts_at_a_client_are_far_off_and_by_the_hosts_few_milliseconds():
+    for row in ROWS:
+        if row.timed_at == "client" and row.phase == "prefill" and row.tokens <= 1024:
+            assert 4 <= round(row.ms - estimate_ms(row)) <= 8
+        else:
+            assert round(100 * abs(error(row))) <= 22
 
 
 def test_measurements_are_written_as_they_are_read(tmp_path):
