@@ -37,6 +37,7 @@ EXACT = {"kv_cache_dtype": "auto", "dtype": "float32", "max_model_len": 400, "ma
 TINY = {"model_type": "deepseek_v3", "vocab_size": VOCAB, "eos_token_id": EOS, "bos_token_id": 0}
 TINY |= {"hidden_size": 64, "intermediate_size": 64, "moe_intermediate_size": 32, "n_routed_experts": 8}
 TINY |= {"num_hidden_layers": 1, "num_attention_heads": 2, "num_nextn_predict_layers": 1}
+TINY |= {"scoring_func": "sigmoid", "topk_method": "noaux_tc", "norm_topk_prob": True}
 
 
 def drafts(count):
