@@ -67,6 +67,8 @@ class StateLink:
         share[: len(own)] = states[own.start : own.stop]
         self.flush()
         self._sending = dist.isend(share, group=self._group, group_dst=self._ranks.stage + 1), share
+        if torch.autograd._profiler_enabled():  # a send that outlives its profile writes to freed memory
+            self.flush()
 
     def receive(self, states: Tensor) -> None:
         share = self._new_share(states)
