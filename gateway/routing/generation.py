@@ -16,6 +16,7 @@ from latentserve.gateway.routing.rounds import Rounds
 from latentserve.gateway.routing.router import Route, Router
 from latentserve.gateway.routing.worker_client import WorkerClient
 from latentserve.gateway.settings import GatewaySettings
+from latentserve.kvtransfer.records import LEASE_SECONDS
 from latentserve.runtime.logs import for_request
 from latentserve.runtime.metrics import GatewayMetrics
 from latentserve.runtime.tracing import Tracer, current_call
@@ -28,7 +29,7 @@ MAX_MOVES = 64  # a worker gives a request back unharmed when it drains, or when
 TRANSFER_FAILURES_BEFORE_LOCAL = 2
 REVOCATIONS_BEFORE_LOCAL = 8  # a worker that computes the prompt itself preempts it, and keeps it
 PAUSE_SECONDS = 0.1  # before asking workers that have just refused
-RECONNECT_WAIT_SECONDS = 1.5  # for lost workers to turn out alive, before a request is given up
+RECONNECT_WAIT_SECONDS = LEASE_SECONDS  # for lost workers to turn out alive, before a request is given up
 
 
 @dataclass(frozen=True)

@@ -72,6 +72,20 @@ def test_a_gateway_that_was_frozen_does_not_blame_its_requests_for_the_dropped_l
     assert same(stream.result(), expected) and stream.result().route.attempts > 1
 
 
+@pytest.mark.slow
+def test_a_link_that_comes_back_within_a_lease_of_its_loss_does_not_use_up_the_last_attempt(rig):
+    gateway, fields = rig.add("gateway", max_attempts=1), request(max_tokens=200)
+    expected, worker = rig.expected(fields), rig.decode[0]
+    worker.controls.step_seconds = 0.1
+    stream = rig.stream(fields, gateway)
+    stream.wait_for(2)
+    worker.link.swallow()
+    time.sleep(LEASE_SECONDS + 2.5)  # the first lease is the silence that makes it lost
+    worker.controls.free()
+    worker.link.heal()
+    assert same(stream.result(), expected) and stream.result().route.attempts > 1
+
+
 @pytest.mark.parametrize("patience", [30, 0.1])
 def test_sigterm_on_a_gateway_finishes_a_stream_or_fails_it_clearly(rig, patience):
     gateway = rig.add("gateway", drain_timeout=patience)
