@@ -32,6 +32,7 @@ from latentserve.client import CallFailed, Client
 from tests.redis_server import free_port
 
 DEFAULTS = {"device": "cpu", "dtype": "float32", "num_pages": 128, "cluster_secret": "test-cluster-secret"}
+DEFAULTS["max_history_stall"] = 0  # or a follow-up's route would depend on this machine's speed
 PATIENCE = 180  # seconds; only a failing test waits this long
 
 _WARM = multiprocessing.get_context("forkserver")

@@ -7,7 +7,7 @@ import time
 from types import SimpleNamespace
 
 from latentserve.engine.distributed.pipeline import FirstStage
-from latentserve.engine.kv_cache import pool
+from latentserve.engine.kv_cache import manager, pool
 from latentserve.engine.runner import model_runner
 from latentserve.engine.runner.model_runner import ModelRunner
 from latentserve.engine.scheduler.scheduler import Scheduler
@@ -80,6 +80,8 @@ def install(controls, page_log, clock_skew=0, impatient=False):
     # A busy moment would otherwise keep requests away from a worker.
     Warmup.speeds = lambda warmup: Speeds(1000, 100)
     wrap(Pace, "record")(lambda record, *arguments: controls.timed and record(*arguments))
+    # A request would otherwise repeat the end of a shared prefix, or not, by the step at which it arrived.
+    manager.ALWAYS_AWAITED_TOKENS = 0
 
     @wrap(pool, "allocate")
     def allocate_poisoned(allocate, *arguments):

@@ -13,6 +13,7 @@ import tokenizers
 
 from latentserve.client import CallFailed, join
 from latentserve.config.model_spec import read_spec
+from latentserve.config.settings import WorkerSettings
 from latentserve.kvtransfer import records
 from latentserve.proto.inference_pb2 import GenerateRequest
 from latentserve.proto.inference_pb2_grpc import InferenceStub
@@ -24,6 +25,7 @@ from tests.services.checks import host_hit_tokens
 from tests.tiny_models import make_tiny, random_prompt
 
 SETTINGS = {"kv_cache_dtype": "auto", "max_num_batched_tokens": 128, "max_model_len": 1024, "num_pages": 48}
+SETTINGS["max_history_stall"] = WorkerSettings.max_history_stall  # its workers report fixed speeds
 SLACK = 3.0
 """Added to waits, for a busy machine. The times to notice a fault and to mend the ledger get none."""
 

@@ -112,7 +112,7 @@ def test_choices_and_prompt_log_probabilities_match_where_the_prompt_is_cached(f
 
 def test_the_next_turn_resumes_from_the_answer_and_sends_only_what_is_new(folder, oracle):
     first = random_prompt(250)
-    with Fleet(folder, max_history_stall=0, **EXACT) as fleet:
+    with Fleet(folder, **EXACT) as fleet:
         (answer,) = generate_all(fleet, [first], max_tokens=20)
         second = [*first, *answer.token_ids, *random_prompt(30, 1)]
         (reply,) = generate_all(fleet, [second])
