@@ -63,7 +63,7 @@ def wrap(owner, name):
     return replace
 
 
-def install(controls, page_log, clock_skew=0, impatient=False):
+def install(controls, page_log, clock_skew=0, impatient=False, awaits_any_prefix=False):
     """An `impatient` worker finds itself stuck, and gives up, within seconds."""
     controls.held = False
     if os.environ.get("LATENTSERVE_PIPELINE_PARALLEL_SIZE", "1") != "1" and os.environ["RANK"] != "0":
@@ -71,6 +71,8 @@ def install(controls, page_log, clock_skew=0, impatient=False):
         os.environ.update(LATENTSERVE_TRANSFER_PORT="0", LATENTSERVE_ADVERTISE_TRANSFER="127.0.0.1")
     if impatient:
         engine_thread.STUCK_SECONDS = lifecycle.STUCK_SECONDS = lifecycle.GIVE_UP_SECONDS = IMPATIENT_SECONDS
+    if awaits_any_prefix:
+        manager.ALWAYS_AWAITED_TOKENS = 0
     _control_steps(controls)
     _queue_layers(controls)
     _log_page_digests(page_log)
@@ -80,8 +82,6 @@ def install(controls, page_log, clock_skew=0, impatient=False):
     # A busy moment would otherwise keep requests away from a worker.
     Warmup.speeds = lambda warmup: Speeds(1000, 100)
     wrap(Pace, "record")(lambda record, *arguments: controls.timed and record(*arguments))
-    # A request would otherwise repeat the end of a shared prefix, or not, by the step at which it arrived.
-    manager.ALWAYS_AWAITED_TOKENS = 0
 
     @wrap(pool, "allocate")
     def allocate_poisoned(allocate, *arguments):

@@ -90,7 +90,8 @@ class Stream:
 class Rig(Fleet):
     """Workers gain `controls` (see hooks.py), and the proxies `link` (gRPC) and `pages`."""
 
-    def __init__(self, model, redis=None, **settings):
+    def __init__(self, model, redis=None, *, awaits_any_prefix=False, **settings):
+        self._awaits_any_prefix = awaits_any_prefix
         self.redis = redis or RedisServer()
         super().__init__(model, redis=self.redis.url, **SETTINGS | settings)
         self._undisturbed = {}
@@ -108,7 +109,8 @@ class Rig(Fleet):
         addresses = {"advertise": link.address, "advertise_transfer": pages.address}
         controls = RawValue(hooks.Controls, hooks.FREELY)
         controls.loading = loading
-        setup = partial(hooks.install, controls, self.folder / "pages.log", clock_skew, impatient)
+        page_log = self.folder / "pages.log"
+        setup = partial(hooks.install, controls, page_log, clock_skew, impatient, self._awaits_any_prefix)
         worker = super().start(role, setup=setup, **ports | addresses | overrides)
         worker.controls, worker.link, worker.pages = controls, link, pages
         return worker

@@ -3,6 +3,7 @@
 import json
 import secrets
 from collections import Counter
+from functools import partial
 from urllib.request import Request, urlopen
 
 import pytest
@@ -19,7 +20,9 @@ PREFIX, PREFIX_PAGES, TAIL, CROWD = 512, 8, 10, 16
 @pytest.fixture(scope="module")
 def rigs(model):
     """By the number of workers in each pool."""
-    with Rig(model) as pair, Rig(model, prefill=2, decode=2) as pools:
+    # Or a request would repeat a prefix's last tokens, or not, by the step at which it arrived.
+    counted = partial(Rig, model, awaits_any_prefix=True)
+    with counted() as pair, counted(prefill=2, decode=2) as pools:
         yield {1: pair, 2: pools}
 
 
