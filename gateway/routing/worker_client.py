@@ -118,13 +118,6 @@ class WorkerClient:
         try:
             done, _ = await asyncio.wait(enders, return_when=asyncio.FIRST_COMPLETED)
             return done.pop().result()
-        except grpc.aio.AioRpcError as error:
-            return f"{error.code().name}: {error.details()}"
-        except Unavailable as error:
-            return str(error)
-        except Exception:
-            log.exception("Could not handle a message from worker %s.", self.id)
-            return "it sent a message that could not be handled"
         finally:
             call.cancel()
             for task in (*enders, writer):
@@ -152,20 +145,30 @@ class WorkerClient:
                     await self._wake.wait()
 
     async def _read(self, call: grpc.aio.StreamStreamCall) -> str:
-        async for message in call:
-            self._silent_beats = 0
-            if message.HasField("report"):
-                self._take_report(message.report)
-            for event in message.events:
-                if listener := self.listeners.get(event.attempt):
-                    listener.on_event(self, event)
-            tokens = message.tokens
-            for attempt, position, token in zip(
-                tokens.attempts, tokens.positions, unpack(tokens), strict=True
-            ):
-                if listener := self.listeners.get(attempt):
-                    listener.on_token(position, token)
+        """Raises nothing: gRPC can answer a cancel with the call's error, which nobody would then collect."""
+        try:
+            async for message in call:
+                self._take_events(message)
+        except grpc.aio.AioRpcError as error:
+            return f"{error.code().name}: {error.details()}"
+        except Unavailable as error:
+            return str(error)
+        except Exception:
+            log.exception("Could not handle a message from worker %s.", self.id)
+            return "it sent a message that could not be handled"
         return "it closed the connection"
+
+    def _take_events(self, message: pb.Events) -> None:
+        self._silent_beats = 0
+        if message.HasField("report"):
+            self._take_report(message.report)
+        for event in message.events:
+            if listener := self.listeners.get(event.attempt):
+                listener.on_event(self, event)
+        tokens = message.tokens
+        for attempt, position, token in zip(tokens.attempts, tokens.positions, unpack(tokens), strict=True):
+            if listener := self.listeners.get(attempt):
+                listener.on_token(position, token)
 
     def _take_report(self, report: pb.Report) -> None:
         if report.worker_id != self.id:

@@ -9,5 +9,5 @@ from tests.faults import chaos, heavy
 def test_a_short_chaos_run_loses_nothing(tmp_path, kv_cache_dtype):
     figures, logs = chaos.run(heavy.make_model(tmp_path), kv_cache_dtype, requests=150, faults=12, seed=1)
     print(logs)
-    assert not any(figures[name] for name in chaos.MUST_BE_ZERO), figures
+    assert not {name: figures[name] for name in chaos.MUST_BE_ZERO if figures[name]}, figures["problems"]
     assert figures["moved_or_retried"] and figures["commits"]

@@ -1,6 +1,7 @@
 """Retries, moves, routing and limits, against workers that fail on cue."""
 
 import asyncio
+import gc
 import ssl
 import time
 
@@ -11,10 +12,12 @@ from grpc import StatusCode
 from latentserve.client import CallFailed, join
 from latentserve.errors import ConfigError
 from latentserve.gateway.routing import generation, routed_prompts, worker_client
+from latentserve.kvtransfer.records import WorkerRecord
 from latentserve.proto import worker_pb2 as pb
 from latentserve.runtime import security
 from tests.certificates import make_certificates
 from tests.gateway.fakes import FakeWorker, expected, until
+from tests.redis_server import free_port
 
 ASK = {"prompt": "hello", "max_tokens": 10, "seed": 3}
 ANSWER = expected(b"hello", 10, seed=3)
@@ -498,3 +501,18 @@ async def test_tls_covers_both_public_ports(rig, tmp_path):
         assert (await http.get(f"{rig.url.replace('http', 'https')}/health", ssl=trust)).status == 200
         with pytest.raises(aiohttp.ClientError):
             await http.get(f"{rig.url}/health")
+
+
+async def test_dropping_a_worker_as_its_connection_fails_logs_nothing(rig, caplog):
+    record = WorkerRecord("gone", "decode", f"127.0.0.1:{free_port()}", 1, "here")
+    for turns in [*range(15)] * 8:  # the drop meets every stage of the failure
+        client = worker_client.WorkerClient(rig.worker_settings, record, lambda: None)
+        task = asyncio.create_task(client.run())
+        for _ in range(turns):
+            time.sleep(0.002)
+            await asyncio.sleep(0)
+        task.cancel()
+        await asyncio.gather(task, return_exceptions=True)
+    del client, task
+    gc.collect()
+    assert not [entry for entry in caplog.records if entry.exc_info]
