@@ -47,7 +47,7 @@ class HostCopier(Protocol):
         """Return at once. Another thread calls `on_end`."""
 
     def stalled_seconds(self) -> float:
-        """How long the oldest copy that is under way has taken."""
+        """How long the copy that is under way has taken."""
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,7 @@ from latentserve.engine.distributed.rendezvous import common_store
 from latentserve.engine.distributed.stage_copies import copy_in_every_stage, follow_copies
 from latentserve.engine.distributed.stage_links import StageLinks
 from latentserve.engine.events import EngineEvent
-from latentserve.engine.kv_cache.host_memory import CopyThreads
+from latentserve.engine.kv_cache.host_memory import CopyThread
 from latentserve.engine.loop import Engine, Launcher
 from latentserve.engine.runner.stage_runner import EarlyStageRunner, StageRunner
 from latentserve.engine.startup.build import Built, build
@@ -162,13 +162,13 @@ class EngineThread:
         assert isinstance(runner, EarlyStageRunner)
         return FirstStage(runner, ranks, batch_group, self.stopping, placement.links)
 
-    def _host_copier(self, built: Built) -> CopyThreads | None:
+    def _host_copier(self, built: Built) -> CopyThread | None:
         if not built.host_cache:
             return None
         if not self.links:
-            return CopyThreads(built.host_cache.copy)
+            return CopyThread(built.host_cache.copy)
         num_stages = built.runner.limits.num_stages
-        return CopyThreads(partial(copy_in_every_stage, built.host_cache, self.links, num_stages))
+        return CopyThread(partial(copy_in_every_stage, built.host_cache, self.links, num_stages))
 
     def _give_up_if_stopping(self) -> None:
         if self.stopping.is_set():

@@ -173,7 +173,7 @@ def test_copies_bring_back_every_byte_of_their_pages_and_touch_no_other(device, 
     limits = Limits(**SIZES, offload_pages=8, cache_specs=(FULL, WINDOW, STATE))
     pool = Pool(PLANES, limits, torch.empty(0, device=device).device)
     wanted = [plane.random_().clone() for plane in pool.planes]
-    memory, ended = host_memory.CopyThreads(host_memory.HostMemory(pool, limits).copy), SimpleQueue()
+    memory, ended = host_memory.CopyThread(host_memory.HostMemory(pool, limits).copy), SimpleQueue()
     sources, destinations, host_pages = [9, 0, 4, 5, 2], [1, 19, 3, 8, 7], [7, 2, 3, 0, 5]
     for direction, pages in ((Direction.STORE, sources), (Direction.LOAD, destinations)):
         for group in (0, 1):
@@ -226,3 +226,20 @@ def test_memory_that_cannot_be_had_is_refused_by_its_flag(monkeypatch):
     limits = Limits(**SIZES, offload_pages=1 << 50, cache_specs=(FULL, WINDOW, STATE))
     with pytest.raises(ConfigError, match="Lower --kv-offloading-size"):
         host_memory.HostMemory(Pool(PLANES, limits, torch.device("cpu")), limits)
+
+
+def test_loads_pass_the_stores_that_wait_and_each_kind_keeps_its_order():
+    begun, may_end = SimpleQueue(), SimpleQueue()
+
+    def make_copy(copy):
+        begun.put(copy.pages[0])
+        may_end.get(timeout=30)
+
+    thread = host_memory.CopyThread(make_copy)
+    thread.start(HostCopy(Direction.STORE, 0, [0], [0]), lambda error: None)
+    order = [begun.get(timeout=30)]
+    for page, direction in enumerate([Direction.STORE, Direction.LOAD] * 2, 1):
+        thread.start(HostCopy(direction, 0, [page], [page]), lambda error: None)
+    for _ in range(5):
+        may_end.put(None)
+    assert order + [begun.get(timeout=30) for _ in range(4)] == [0, 2, 4, 1, 3]

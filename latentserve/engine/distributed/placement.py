@@ -102,7 +102,7 @@ def place(settings: WorkerSettings) -> Placement:
     if num_stages > 1:
         if settings.min_link_gbit:  # only then, as no layer uses a group of all ranks
             log.info("%s", check_link_speed(device, dist.new_group(backend=backend), settings.min_link_gbit))
-        links = link_stages(ranks, device, backend, offloads=settings.kv_offloading_size > 0)
+        links = link_stages(ranks, device, backend)
         return Placement(device, ranks, batch_group, backend == "nccl", links)
     on_one_host = least(int(not spans_hosts()))  # agreed, since what follows is a collective
     if settings.min_link_gbit or not on_one_host:

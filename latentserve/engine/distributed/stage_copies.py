@@ -10,23 +10,22 @@ from latentserve.engine.kv_cache.offloading import Direction, HostCopy
 
 def copy_in_every_stage(memory: HostMemory, links: StageLinks, num_stages: int, copy: HostCopy) -> None:
     """For the first stage."""
-    mail = links.host_copies[copy.direction]
     for stage in range(1, num_stages):
-        mail.send(stage, [copy.group, copy.pages, copy.host_pages])
+        links.host_copies.send(stage, [copy.direction.name, copy.group, copy.pages, copy.host_pages])
     memory.copy(copy)
     for stage in range(1, num_stages):
-        mail.receive(stage)
+        links.host_copies.receive(stage)
 
 
 def follow_copies(memory: HostMemory, links: StageLinks) -> None:
-    """For a later stage. Its threads run until the first stage has exited."""
-    for direction, mail in links.host_copies.items():
-        name = f"host-{direction.name.lower()}"
-        threading.Thread(target=_follow, args=(memory, direction, mail), name=name, daemon=True).start()
+    """For a later stage. Its thread runs until the first stage has exited."""
+    threading.Thread(
+        target=_follow, args=(memory, links.host_copies), name="host-copies", daemon=True
+    ).start()
 
 
-def _follow(memory: HostMemory, direction: Direction, mail: Mail) -> None:
+def _follow(memory: HostMemory, mail: Mail) -> None:
     try:
-        mail.answer(0, lambda fields: memory.copy(HostCopy(direction, *fields)))
+        mail.answer(0, lambda fields: memory.copy(HostCopy(Direction[fields[0]], *fields[1:])))
     except Exception as error:
         exit_for_failure("A copy to or from host memory", error)

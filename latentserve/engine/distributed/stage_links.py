@@ -11,7 +11,6 @@ import torch.distributed as dist
 from torch import Tensor
 
 from latentserve.engine.distributed.exits import lost_rank
-from latentserve.engine.kv_cache.offloading import Direction
 from latentserve.models.ranks import Ranks
 
 NEVER = timedelta(days=3650)
@@ -94,10 +93,10 @@ class StageLinks:
     steps: Mail  # to the next stage
     outputs: Mail  # from the last stage to the first
     offers: Mail  # between the first stage and each other
-    host_copies: dict[Direction, Mail]  # likewise, if there is a host cache
+    host_copies: Mail  # likewise
 
 
-def link_stages(ranks: Ranks, device: torch.device, backend: str, offloads: bool = False) -> StageLinks:
+def link_stages(ranks: Ranks, device: torch.device, backend: str) -> StageLinks:
     """Every rank calls this."""
     chains = [list(range(rank, ranks.num_ranks, ranks.world_size)) for rank in range(ranks.world_size)]
 
@@ -114,5 +113,4 @@ def link_stages(ranks: Ranks, device: torch.device, backend: str, offloads: bool
         states.send(probe)
         states.flush()
     stage_group, _ = dist.new_subgroups(ranks.world_size, timeout=NEVER, backend="gloo")
-    host_copies = {direction: mail() for direction in Direction if offloads}
-    return StageLinks(stage_group, states, mail(), mail(), mail(), host_copies)
+    return StageLinks(stage_group, states, mail(), mail(), mail(), mail())

@@ -1,4 +1,4 @@
-"""The host tier's pinned memory, and the threads that copy pages to and from it beside the steps."""
+"""The host tier's pinned memory, and the thread that copies pages to and from it beside the steps."""
 
 import bisect
 import itertools
@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import replace
 from pathlib import Path
-from queue import SimpleQueue
+from queue import PriorityQueue
 
 import numpy as np
 import torch
@@ -28,11 +28,14 @@ from latentserve.models.interface import Plane
 GIB = 1 << 30
 CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
-STAGING_BYTES = 32 << 20
-"""Pages are gathered on the device this much at a time, so that each crosses the bus in one piece."""
+STAGING_BYTES = 5 << 20
+"""Pages are gathered on the device this much at a time, so that each crosses the bus in one piece.
 
-DEVICE_BYTES = 2 * len(Direction) * STAGING_BYTES
-"""What copies take on the device: each direction's staging, and room for its indices."""
+A step's own inputs and tokens queue behind such a burst, so it is short.
+"""
+
+DEVICE_BYTES = 128 << 20
+"""Room on the device for each cache group's staging, and for a copy's row indices."""
 
 SLAB_BYTES = 256 << 20
 """Pinned memory is allocated in pieces of this size, because torch rounds each up to a power of two."""
@@ -98,69 +101,65 @@ class _GroupMemory:
         # The buffer is seen as rows that no plane's page splits, so that one kernel moves all planes.
         unit = math.gcd(*(number for span in spans for number in span))
         buffer = torch.empty(0, dtype=torch.uint8, device=device).set_(planes[0].untyped_storage())
-        self._word = torch.int64 if unit % 8 == 0 else torch.uint8
-        self._rows = (
-            buffer[: len(buffer) // unit * unit].view(self._word).view(-1, unit // self._word.itemsize)
-        )
+        word = torch.int64 if unit % 8 == 0 else torch.uint8
+        self._rows = buffer[: len(buffer) // unit * unit].view(word).view(-1, unit // word.itemsize)
         first_rows = [np.arange(start // unit, (start + size) // unit) for start, size in spans]
         strides = [np.full(size // unit, size // unit) for _, size in spans]
         self._first_rows = torch.from_numpy(np.concatenate(first_rows)).to(device)
         self._strides = torch.from_numpy(np.concatenate(strides)).to(device)
-        self.page_bytes = sum(size for _, size in spans)
+        page_bytes = sum(size for _, size in spans)
+        staging = buffer.new_empty(max(1, STAGING_BYTES // page_bytes), page_bytes)
+        self._staged_pages = staging.unbind()
+        self._staging = staging.view(word).view(-1, self._rows.shape[1])
         self._host: list[Tensor] = []
-        while count := min(num_host_pages - len(self._host), max(1, SLAB_BYTES // self.page_bytes)):
-            self._host += _host_slab(count, self.page_bytes, pinned=device.type == "cuda").unbind()
+        while count := min(num_host_pages - len(self._host), max(1, SLAB_BYTES // page_bytes)):
+            self._host += _host_slab(count, page_bytes, pinned=device.type == "cuda").unbind()
 
-    def copy(self, copy: HostCopy, staging: Tensor) -> None:
-        """Queue it on the current stream. staging: uint8, with room for a page at least."""
+    def copy(self, copy: HostCopy) -> None:
+        """Queue it on the current stream, in few calls, as each takes turns with the engine for the GIL."""
         move = self._store if copy.direction is Direction.STORE else self._load
-        step = len(staging) // self.page_bytes
-        for first in range(0, len(copy.pages), step):
-            pages = upload(copy.pages[first : first + step], self._device, np.int64)
-            rows = (self._first_rows + pages[:, None] * self._strides).flatten()
-            host_pages = [self._host[page] for page in copy.host_pages[first : first + step]]
-            move(rows, staging[: len(pages) * self.page_bytes].view(len(pages), -1), host_pages)
+        pages = upload([[page] for page in copy.pages], self._device, np.int64)
+        rows = torch.addcmul(self._first_rows, pages, self._strides).flatten()
+        host_pages = [self._host[page] for page in copy.host_pages]
+        burst = len(self._staged_pages)
+        for index, burst_rows in enumerate(rows.split(burst * len(self._first_rows))):
+            move(burst_rows, host_pages[index * burst : (index + 1) * burst])
 
-    def _store(self, rows: Tensor, staged: Tensor, host_pages: list[Tensor]) -> None:
-        torch.index_select(self._rows, 0, rows, out=staged.view(self._word).view(len(rows), -1))
-        for host_page, page in zip(host_pages, staged.unbind(), strict=True):
-            host_page.copy_(page, non_blocking=True)
+    def _store(self, rows: Tensor, host_pages: list[Tensor]) -> None:
+        torch.index_select(self._rows, 0, rows, out=self._staged_rows(len(host_pages)))
+        torch._foreach_copy_(host_pages, self._staged_pages[: len(host_pages)], non_blocking=True)
 
-    def _load(self, rows: Tensor, staged: Tensor, host_pages: list[Tensor]) -> None:
-        for host_page, page in zip(host_pages, staged.unbind(), strict=True):
-            page.copy_(host_page, non_blocking=True)
-        self._rows.index_copy_(0, rows, staged.view(self._word).view(len(rows), -1))
+    def _load(self, rows: Tensor, host_pages: list[Tensor]) -> None:
+        torch._foreach_copy_(self._staged_pages[: len(host_pages)], host_pages, non_blocking=True)
+        self._rows.index_copy_(0, rows, self._staged_rows(len(host_pages)))
+
+    def _staged_rows(self, num_pages: int) -> Tensor:
+        is_full = num_pages == len(self._staged_pages)
+        return self._staging if is_full else self._staging[: num_pages * len(self._first_rows)]
 
 
 class HostMemory:
-    """Each direction has a CUDA stream, which waits for no step: no launched step writes a copy's pages."""
+    """Copies have a CUDA stream, which waits for no step: no launched step writes a copy's pages."""
 
     def __init__(self, pool: Pool, limits: Limits) -> None:
         self._device = device = pool.planes[0].device
-        self._streams = {
-            direction: torch.cuda.Stream(device, priority=-1) if device.type == "cuda" else None
-            for direction in Direction
-        }
+        self._stream = torch.cuda.Stream(device, priority=-1) if device.type == "cuda" else None
         self._groups: dict[int, _GroupMemory] = {}
         for index, spec in enumerate(limits.cache_specs):
             planes = [p for p, group in zip(pool.planes, pool.group_of_plane, strict=True) if group == index]
             if planes and (num_pages := limits.offloaded_pages(spec)):
                 self._groups[index] = _GroupMemory(planes, num_pages)
-        # Kept, because torch would cache one of every size for each stream, in memory that steps count on.
-        size = max([STAGING_BYTES, *(group.page_bytes for group in self._groups.values())])
-        self._staging = {each: torch.empty(size, dtype=torch.uint8, device=device) for each in Direction}
         self._wait()
-        for index, direction in itertools.product(self._groups, Direction):
+        for index, direction in itertools.product(self._groups, (Direction.STORE, Direction.LOAD)):
             self.copy(HostCopy(direction, index, [0], [0]))  # loads the kernels, and changes no page
 
     def copy(self, copy: HostCopy) -> None:
-        """Returns when it has ended. One thread may call for each direction."""
+        """Returns when it has ended. Only one thread may call."""
         if copy.group not in self._groups:  # a pipeline stage may have none of its layers
             return
         select_device(self._device)
-        stream = self._streams[copy.direction]
-        with torch.cuda.stream(stream) if stream is not None else nullcontext():
-            self._groups[copy.group].copy(copy, self._staging[copy.direction])
+        with torch.cuda.stream(self._stream) if self._stream is not None else nullcontext():
+            self._groups[copy.group].copy(copy)
             self._wait()
 
     def _wait(self) -> None:
@@ -171,33 +170,31 @@ class HostMemory:
 OnEnd = Callable[[Exception | None], None]
 
 
-class CopyThreads:
-    """One for each direction, so that a hit does not queue behind evictions."""
+class CopyThread:
+    """Makes one copy at a time, which disturbs steps least. Loads go first, as a request waits for them."""
 
     def __init__(self, make_copy: Callable[[HostCopy], None]) -> None:
         self._make_copy = make_copy
-        self._queues: dict[Direction, SimpleQueue[tuple[HostCopy, OnEnd]]] = {}
-        self._copying_since: dict[Direction, float] = {}
-        for direction in Direction:
-            self._queues[direction] = SimpleQueue()
-            name = f"host-{direction.name.lower()}"
-            threading.Thread(target=self._run, args=(direction,), name=name, daemon=True).start()
+        self._queue: PriorityQueue[tuple[bool, int, HostCopy, OnEnd]] = PriorityQueue()
+        self._arrivals = itertools.count()
+        self._copying_since: float | None = None
+        threading.Thread(target=self._run, name="host-copies", daemon=True).start()
 
     def start(self, copy: HostCopy, on_end: OnEnd) -> None:
-        self._queues[copy.direction].put((copy, on_end))
+        self._queue.put((copy.direction is Direction.STORE, next(self._arrivals), copy, on_end))
 
     def stalled_seconds(self) -> float:
-        now = time.monotonic()
-        return now - min(self._copying_since.copy().values(), default=now)
+        since = self._copying_since
+        return 0.0 if since is None else time.monotonic() - since
 
-    def _run(self, direction: Direction) -> None:
+    def _run(self) -> None:
         while True:
-            copy, on_end = self._queues[direction].get()
-            self._copying_since[direction] = time.monotonic()
+            _, _, copy, on_end = self._queue.get()
+            self._copying_since = time.monotonic()
             try:
                 self._make_copy(copy)
             except Exception as error:
                 on_end(error)
             else:
                 on_end(None)
-            del self._copying_since[direction]
+            self._copying_since = None

@@ -27,6 +27,7 @@ class Sampler:
         rows = limits.max_num_seqs * limits.queries
         self._loaded = torch.full((2, limits.max_num_seqs, 1), slots.padding, device=device)
         self.request_slots, self.decode_slots = self._loaded  # the second has padding in place of prompts
+        self._last_loaded: tuple[list[int], list[int]] = [], []
         self.row_slots: list[int] = []  # the request slot of each row that is not padding
         self.offsets = torch.arange(limits.queries, device=device)
         self.logits = torch.zeros(rows, vocab_size, device=device)
@@ -37,6 +38,10 @@ class Sampler:
         self._logprobs = torch.zeros(rows, device=device)
 
     def load(self, decodes: list[int], prompts: list[int]) -> None:
+        """Most steps have the last one's rows, and so need not queue for the bus behind copies of pages."""
+        if (decodes, prompts) == self._last_loaded:
+            return
+        self._last_loaded = decodes.copy(), prompts.copy()
         loaded = np.full(self._loaded.shape, self._slots.padding, np.int64)
         loaded[0, : len(decodes) + len(prompts), 0] = decodes + prompts
         loaded[1, : len(decodes), 0] = decodes
