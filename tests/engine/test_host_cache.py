@@ -101,6 +101,14 @@ def test_an_evicted_prompt_comes_back_and_is_counted_by_tier():
     assert worker.scheduler.cache_counts == CacheCounts(2100, device_hit_tokens=384, host_hit_tokens=384)
 
 
+def test_blocks_that_only_change_tier_are_not_listed_again():
+    worker = after_eviction()
+    num_changes = len(worker.said(events.CacheChanged))
+    serve(worker, FIRST)
+    assert worker.scheduler.cache_counts.host_hit_tokens == 384
+    assert len(worker.said(events.CacheChanged)) == num_changes
+
+
 @pytest.mark.parametrize("direction", Direction)
 def test_a_stream_goes_on_while_another_request_waits_for_its_copies(direction):
     worker = after_eviction()

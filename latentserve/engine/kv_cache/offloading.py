@@ -113,11 +113,12 @@ class OffloadingGroup(CacheGroup):
             num_blank - self._num_blank - len(self._leaving), len(self.free_offload_pages) + len(self.on_host)
         )
         wanted = (page for page in self.prefix_cache.evictable if page not in self._unwanted)
-        for page in list(islice(wanted, max(0, count))):
+        pages = list(islice(wanted, max(0, count)))
+        for page in pages:
             del self.prefix_cache.evictable[page]
-            self._storing.add(page)
-            self._leaving.add(page)
-            self._add_to_copy(Direction.STORE, page, self._take_offload_page())
+        self._storing.update(pages)
+        self._leaving.update(pages)
+        self._add_copies(Direction.STORE, pages, [self._take_offload_page() for _ in pages])
 
     def _take_offload_page(self) -> int:
         if self.free_offload_pages:
@@ -126,25 +127,26 @@ class OffloadingGroup(CacheGroup):
         self.prefix_cache.changed.add(block_hash)
         return host_page
 
-    def _add_to_copy(self, direction: Direction, page: int, host_page: int) -> HostCopy:
-        copies = self._new_copies
-        if not copies or copies[-1].direction is not direction or len(copies[-1].pages) == COPY_PAGES:
-            copies.append(HostCopy(direction, self._index, [], []))
-        copies[-1].pages.append(page)
-        copies[-1].host_pages.append(host_page)
-        return copies[-1]
+    def _add_copies(self, direction: Direction, pages: list[int], host_pages: list[int]) -> list[HostCopy]:
+        parts = (slice(first, first + COPY_PAGES) for first in range(0, len(pages), COPY_PAGES))
+        copies = [HostCopy(direction, self._index, pages[part], host_pages[part]) for part in parts]
+        self._new_copies += copies
+        return copies
 
     def hold(self, hits: Sequence[int], hashes: Sequence[bytes]) -> list[int]:
         self.retain([page for page in hits if page != ON_HOST])
         pairs = zip(hits, hashes, strict=True)
-        return [self._load(block_hash) if page == ON_HOST else page for page, block_hash in pairs]
+        loading = iter(self._load([block_hash for page, block_hash in pairs if page == ON_HOST]))
+        return [next(loading) if page == ON_HOST else page for page in hits]
 
-    def _load(self, block_hash: bytes) -> int:
-        page = self.take()
-        self.allocator.retain(page)
-        self.loading[page] = self._add_to_copy(Direction.LOAD, page, self.on_host.pop(block_hash))
-        self.insert(page, block_hash)
-        return page
+    def _load(self, hashes: list[bytes]) -> list[int]:
+        pages = [self.take() for _ in hashes]
+        self.retain(pages)
+        self.prefix_cache.move_in(pages, hashes)
+        host_pages = [self.on_host.pop(block_hash) for block_hash in hashes]
+        for copy in self._add_copies(Direction.LOAD, pages, host_pages):
+            self.loading |= dict.fromkeys(copy.pages, copy)
+        return pages
 
     def retain(self, hits: Sequence[int]) -> None:
         super().retain(hits)
@@ -190,7 +192,7 @@ class OffloadingGroup(CacheGroup):
         """The copy is dropped if the page has found a reader meanwhile, or the cache was reset."""
         self._storing.remove(page)
         if page in self._leaving and page in self.prefix_cache.hash_of:
-            self.on_host[self.prefix_cache.remove(page)] = host_page
+            self.on_host[self.prefix_cache.move_out(page)] = host_page
         else:
             self.free_offload_pages.append(host_page)
         if page in self._leaving:

@@ -1,7 +1,7 @@
 """Which page holds which block, by hash, and which of them to evict next."""
 
 from collections import OrderedDict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 
 class PrefixCache:
@@ -31,13 +31,18 @@ class PrefixCache:
 
     def evict(self) -> int:
         page, _ = self.evictable.popitem(last=False)
-        self.remove(page)
+        self.changed.add(self.move_out(page))
         return page
 
-    def remove(self, page: int) -> bytes:
+    def move_in(self, pages: Sequence[int], hashes: Sequence[bytes]) -> None:
+        """Blocks from another tier. The worker had them before, so they are no change."""
+        self.page_of.update(zip(hashes, pages, strict=True))
+        self.hash_of.update(zip(pages, hashes, strict=True))
+
+    def move_out(self, page: int) -> bytes:
+        """Likewise, a block that goes to another tier."""
         block_hash = self.hash_of.pop(page)
         del self.page_of[block_hash]
-        self.changed.add(block_hash)
         return block_hash
 
     def clear(self) -> list[int]:
