@@ -5,7 +5,7 @@
 
 What follows `--` goes to `serve`. Prompts are random token ids, so none shares a page with another.
 
-`--host-cache TOKENS` needs `--kv-offloading-size`, and fills the pool three times, so give `--num-pages` too.
+`--host-cache TOKENS` needs `--kv-offloading-size`, and overfills the pool, so give `--num-pages` too.
 """
 
 import argparse
@@ -21,13 +21,16 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from latentserve.client import AsyncClient
 from latentserve.core.block_hash import PAGE_SIZE
 from latentserve.proto.inference_pb2 import GenerateResponse
 
 REPEATS = 3
+HITS = 9
+SETTLE_SECONDS = 0.1
+"""After a hit on the host, in which the worker copies out as many pages as it loaded."""
 GREEDY: dict[str, Any] = {"temperature": 0, "ignore_eos": True, "logprobs": True}
 
 
@@ -35,6 +38,43 @@ GREEDY: dict[str, Any] = {"temperature": 0, "ignore_eos": True, "logprobs": True
 class Stream:
     times: list[float] = field(default_factory=list)  # of each token, in ms from the request
     last: GenerateResponse = field(default_factory=GenerateResponse)
+    started: float = field(default_factory=time.perf_counter)
+
+    def elapsed(self) -> float:
+        return 1e3 * (time.perf_counter() - self.started)
+
+
+class Hit(NamedTuple):
+    """In ms: a cached prompt's first token, and other streams' steps before it was sent and meanwhile."""
+
+    first_token: float
+    before: list[float]
+    during: list[float]
+
+
+def describe_hits(hits: list[Hit]) -> str:
+    step = statistics.mean(gap for hit in hits for gap in hit.before)
+    during = [gap for hit in hits for gap in hit.during]
+    lost = (sum(during) - step * len(during)) / len(hits)
+    return (
+        f"first token in {statistics.median(hit.first_token for hit in hits):.1f} ms. A step takes "
+        f"{step:.2f} ms, and meanwhile a median of {statistics.median(during):.2f} and a mean of "
+        f"{statistics.mean(during):.2f}, so a stream loses {lost:.1f} ms"
+    )
+
+
+async def until(condition: Callable[[], bool], streams: list[asyncio.Task[Stream]]) -> None:
+    while not condition():
+        if ended := [task for task in streams if task.done()]:
+            ended[0].result()
+            raise SystemExit("A stream filled its context too soon. Raise --max-model-len.")
+        await asyncio.sleep(0.002)
+
+
+async def cancel(streams: list[asyncio.Task[Stream]]) -> None:
+    for task in streams:
+        task.cancel()
+    await asyncio.gather(*streams, return_exceptions=True)
 
 
 class Probe:
@@ -47,11 +87,11 @@ class Probe:
         return random.choices(range(self._vocab_size), k=length)
 
     async def _read(self, prompt: list[int], max_tokens: int | None, stream: Stream) -> Stream:
-        started = time.perf_counter()
+        stream.started = time.perf_counter()
         async for stream.last in self._client.stream(token_ids=prompt, max_tokens=max_tokens, **GREEDY):
             if not all(-math.inf < logprob <= 0 for logprob in stream.last.logprobs):
                 raise SystemExit("The server returned a log-probability that is not one.")
-            stream.times += [1e3 * (time.perf_counter() - started)] * len(stream.last.token_ids)
+            stream.times += [stream.elapsed()] * len(stream.last.token_ids)
         return stream
 
     async def decode(self, batch: int, context: int) -> str:
@@ -63,19 +103,13 @@ class Probe:
         tasks = [asyncio.create_task(self._read(p, None, s)) for p, s in zip(prompts, streams, strict=True)]
 
         async def count_when(condition: Callable[[], bool]) -> tuple[float, int]:
-            while not condition():
-                if ended := [task for task in tasks if task.done()]:
-                    ended[0].result()
-                    raise SystemExit("A stream filled its context too soon. Raise --max-model-len.")
-                await asyncio.sleep(0.002)
+            await until(condition, tasks)
             return time.perf_counter(), sum(len(stream.times) for stream in streams)
 
         start, before = await count_when(lambda: min(len(stream.times) for stream in streams) > 8)
         wanted = len(streams[0].times) + self._steps
         end, after = await count_when(lambda: len(streams[0].times) >= wanted)
-        for task in tasks:
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
+        await cancel(tasks)
         rate = (after - before) / (end - start)
         return f"decode {batch} x {context}: {1e3 * batch / rate:.2f} ms a token, {rate:,.0f} tokens/s"
 
@@ -101,57 +135,43 @@ class Probe:
             )
         return "\n".join(lines)
 
-    async def _evict(self, length: int) -> None:
-        """Replace all that the workers hold on their devices."""
-        pages = max(worker["pages"]["total"] for worker in (await self._client.status())["workers"])
-        for _ in range(math.ceil(pages * PAGE_SIZE / length)):
-            await self._read(self._prompt(length), 2, Stream())
-
     async def _ask_again(self, prompt: list[int]) -> float:
-        stream = await self._read(prompt, 2, Stream())
+        stream = await self._read(prompt, 1, Stream())
         if stream.last.usage.cached_tokens < 0.9 * len(prompt):
             raise SystemExit("The prompt had left the host cache. Raise --kv-offloading-size.")
+        await asyncio.sleep(SETTLE_SECONDS)
         return stream.times[0]
 
     async def host_cache(self, length: int) -> str:
-        """A cold prompt, the same one back from host memory, and then from each tier beside a stream."""
-        prompt = self._prompt(length)
-        await self._evict(length)
-        cold = (await self._read(prompt, 2, Stream())).times[0]
-        await self._evict(length)
-        again = await self._ask_again(prompt)
-        await self._evict(length)
+        """Takes turns among more prompts than the device holds, so that each comes back from host memory."""
+        pages = max(worker["pages"]["total"] for worker in (await self._client.status())["workers"])
+        prompts = [self._prompt(length) for _ in range(math.ceil(pages * PAGE_SIZE / length) + 1)]
+        cold = statistics.median([(await self._read(prompt, 1, Stream())).times[0] for prompt in prompts])
+        turns = itertools.cycle(prompts)
+        again = statistics.median([await self._ask_again(next(turns)) for _ in range(HITS)])
         lines = [
             f"host cache {length}: first token in {cold:.1f} ms cold and {again:.1f} ms from the host, "
             f"{cold / again:.1f} x sooner"
         ]
-        for tier in "host", "device":
-            alone, beside = await self._gaps_around(prompt)
-            lines.append(
-                f"  another stream's step: {statistics.median(alone):.2f} ms alone. During a hit on the "
-                f"{tier}, over {len(beside)} steps: median {statistics.median(beside):.2f}, "
-                f"mean {statistics.mean(beside):.2f}, longest {max(beside):.2f}"
-            )
+        for batch in 1, 8:
+            on_host = [next(turns) for _ in range(HITS)]
+            for tier, asked in ("host", on_host), ("device", on_host[-1:] * HITS):
+                hits = [await self._hit_beside(prompt, batch) for prompt in asked]
+                lines.append(f"  from the {tier}, beside {batch}: {describe_hits(hits)}")
         return "\n".join(lines)
 
-    async def _gaps_around(self, prompt: list[int]) -> tuple[list[float], list[float]]:
-        """Between another stream's tokens: before a cached prompt is sent, and until it is answered."""
-        other = Stream()
-        task = asyncio.create_task(self._read(self._prompt(PAGE_SIZE // 2), None, other))
-        while len(other.times) < 8 + self._steps and not task.done():
-            await asyncio.sleep(0.002)
-        before = len(other.times)
-        await self._ask_again(prompt)
-        if task.done():
-            task.result()
-            raise SystemExit("A stream filled its context too soon. Raise --max-model-len.")
-        after = len(other.times)
-        while len(other.times) == after and not task.done():  # the step that it was in
-            await asyncio.sleep(0.002)
-        task.cancel()
-        await asyncio.gather(task, return_exceptions=True)
-        gaps = [end - start for start, end in itertools.pairwise(other.times)]
-        return gaps[7 : before - 1], gaps[before - 1 : after]
+    async def _hit_beside(self, prompt: list[int], batch: int) -> Hit:
+        stream, *others = (Stream() for _ in range(batch))
+        tasks = [asyncio.create_task(self._read(self._prompt(32), None, s)) for s in (stream, *others)]
+        await until(lambda: len(stream.times) > 8 + self._steps, tasks)
+        sent = stream.elapsed()
+        answered = sent + await self._ask_again(prompt)
+        await until(lambda: stream.times[-1] > answered, tasks)
+        await cancel(tasks)
+        gaps = list(itertools.pairwise(stream.times[8:]))
+        before = [end - start for start, end in gaps if end <= sent]
+        during = [end - start for start, end in gaps if end > sent and start < answered]
+        return Hit(answered - sent, before, during)
 
 
 async def measure(target: str, args: argparse.Namespace) -> None:
