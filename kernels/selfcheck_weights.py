@@ -30,6 +30,7 @@ def weight_probes(
         if kind in ("FP8", "4-bit"):
             yield f"{kind} layer, {tokens} tokens", partial(_layer, dtype, kind, tokens)
     if "FP8" in formats:
+        yield "FP8 experts, 120 tokens", partial(_experts, dtype, "FP8", 120)  # Hopper has a tile for those
         yield "FP8 MLP", partial(_mlp, dtype, 8)
     if "FP8" in formats and is_v4:
         yield "FP8 layer behind streams", partial(_layer_behind_streams, dtype)

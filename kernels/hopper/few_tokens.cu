@@ -109,7 +109,7 @@ INLINE void gather_tokens(const Arguments& a) {
 // For the least N, a multiple of 8, that holds `tokens` from FIRST on. FP8 sums are scaled after every step.
 template <int FIRST, int N = 8>
 INLINE void add_products(Sums& sums, u32 stage, int tokens) {
-  if constexpr (N < CHUNK)
+  if constexpr (N < CHUNK && FIRST + N < TOKENS)
     if (tokens > FIRST + N) return add_products<FIRST, N + 8>(sums, stage, tokens);
   float products[2][32];
   u32 x = descriptor((Block*)(shared.x[stage] + FIRST * STEP_BYTES)), warpgroup = uniform(threadIdx.x / 128);

@@ -20,13 +20,14 @@ from latentserve.kernels.weights import Fp8Weight
 
 BLOCK = 128
 """A weight's scale covers this many rows and inputs. A step has one block in each half of a tile."""
-FEW_TOKENS, MANY_TOKENS = 16, 128
+FEW_TOKENS, SOME_TOKENS, MANY_TOKENS = 16, 96, 128
 """The tokens that a tile may have. An expert with more is read again."""
-SHARED_BYTES = {FEW_TOKENS: 190 << 10, MANY_TOKENS: SHARED_MEMORY[90]}
+SHARED_BYTES = {FEW_TOKENS: 190 << 10, SOME_TOKENS: SHARED_MEMORY[90], MANY_TOKENS: SHARED_MEMORY[90]}
 TOKEN_ALIGNMENT = 8
 """Tensor cores multiply a tile's tokens padded to a multiple of this."""
-WEIGHTS_COST, MULTIPLY_COST, STORE_COST = 32, 3, 10
-"""Blocks share the work by its time: of a step's weights, of 8 tokens in a step, and of storing those."""
+WEIGHTS_COST, STORE_COST = 32, 10
+MULTIPLY_COST = {FEW_TOKENS: 3, SOME_TOKENS: 4, MANY_TOKENS: 5}
+"""Blocks share the work by its time: of a step's weights, of storing 8 tokens, and of those in a step."""
 MAX_EXPERTS = 512
 MAX_BLOCKS = 256
 THREADS = 384
@@ -115,8 +116,7 @@ def expert_mlp(
     arguments.out_rows = pairs
     arguments.ue8m0 = down.ue8m0
     fp4 = isinstance(down, W4A8Weight)
-    few_overflow = len(x) <= FEW_TOKENS or 2 * busy <= FEW_TOKENS  # small tiles are then the quicker
-    tile = FEW_TOKENS if few_overflow or fp4 else MANY_TOKENS
+    tile = FEW_TOKENS if fp4 else choose_tile(len(x), busy)
     _launch(
         target,
         Variant(x.values.dtype, tile, grouped=True, gated=True, swiglu_limit=swiglu_limit, fp4=fp4),
@@ -126,6 +126,13 @@ def expert_mlp(
         arguments,
     )
     _launch(target, Variant(out.dtype, tile, grouped=True, gated=False, fp4=fp4), inner, down, out, arguments)
+
+
+def choose_tile(tokens: int, busy: int) -> int:
+    """The smallest that few experts overflow, as that is the quickest."""
+    if tokens <= FEW_TOKENS or 2 * busy <= FEW_TOKENS:
+        return FEW_TOKENS
+    return SOME_TOKENS if busy <= SOME_TOKENS else MANY_TOKENS
 
 
 def _launch(
@@ -145,7 +152,7 @@ def _launch(
     arguments.x = x.codes.data_ptr()
     arguments.x_scales = x.scales.data_ptr()
     arguments.x_rows = len(x.codes)
-    arguments.token_cost = MULTIPLY_COST + STORE_COST // arguments.steps
+    arguments.token_cost = MULTIPLY_COST[variant.tokens] + STORE_COST // arguments.steps
     blocks = min(target.multiprocessors, MAX_BLOCKS)
     tokens = cdiv(min(variant.tokens, arguments.tokens), TOKEN_ALIGNMENT) * TOKEN_ALIGNMENT
     partials = x.scales.new_empty(blocks, 2, tokens, 2 * BLOCK)

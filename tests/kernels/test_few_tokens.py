@@ -50,7 +50,7 @@ def skewed_inputs(device, dtype, kind, tokens, experts, hidden, width):
 @pytest.mark.parametrize(("dtype", "kind"), [(BF16, "ue8m0"), (F16, "fp8")])
 @pytest.mark.parametrize("sizes", [(257, 1152, 128), (9, 2048, 768)], ids=str)
 def test_experts_equal_the_portable_kernel_with_any_share_of_the_tokens(hopper, dtype, kind, sizes):
-    for tokens, blocks in [(1, 132), (2, 78), (16, 132), (17, 7), (70, 132), (150, 132)]:
+    for tokens, blocks in [(1, 132), (2, 78), (16, 132), (17, 7), (70, 132), (110, 78), (150, 132)]:
         target, portable = replace(hopper, multiprocessors=blocks), replace(hopper, backend=Backend.PORTABLE)
         x, gate_up, down, *routing = skewed_inputs("cuda", dtype, kind, tokens, *sizes)
         assert few_tokens.covers_experts(x, gate_up, down, tokens=128)

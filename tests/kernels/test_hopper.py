@@ -26,10 +26,11 @@ VARIANTS = [
     for block in hopper_attention.BLOCKS
 ]
 FEW_TOKENS = [
-    (out, tokens, True, gated) for out in (BF16, FP16) for tokens in (16, 128) for gated in (True, False)
+    (out, tokens, True, gated) for out in (BF16, FP16) for tokens in (16, 96, 128) for gated in (True, False)
 ]
-FEW_TOKENS += [(BF16, tokens, True, True, 10.0) for tokens in (16, 128)]
-FEW_TOKENS += [(FP32, 128, True, False), (FP32, 16, False, False), (BF16, 16, False, False)]
+FEW_TOKENS += [(BF16, tokens, True, True, 10.0) for tokens in (16, 96, 128)]
+FEW_TOKENS += [(FP32, tokens, True, False) for tokens in (96, 128)]
+FEW_TOKENS += [(FP32, 16, False, False), (BF16, 16, False, False)]
 FP4_FEW_TOKENS = [(BF16, 16, True, True, 10.0, True), (FP16, 16, True, True, None, True)]
 FP4_FEW_TOKENS += [(out, 16, True, False, None, True) for out in (BF16, FP32)]
 MATMULS = [(dtype, out, gated) for gated in (True, False) for out in (BF16, FP16) for dtype in (E4M3, out)]

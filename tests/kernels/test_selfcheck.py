@@ -64,7 +64,7 @@ def modules(monkeypatch):
 def test_kernels_that_agree_are_kept_and_the_random_state_too(modules):
     modules["hopper"], state = spoiled(lambda out, lse: (out, lse)), torch.get_rng_state()
     choice = checked_target(HOPPER, CPU, CALLS)
-    assert (choice.target, choice.fell_back, len(choice.errors)) == (HOPPER, False, 35)
+    assert (choice.target, choice.fell_back, len(choice.errors)) == (HOPPER, False, 36)
     assert torch.equal(state, torch.get_rng_state())
 
 
