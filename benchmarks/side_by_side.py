@@ -24,6 +24,9 @@ import uvloop
 DECODED_TOKENS = 160
 EDGE_TOKENS = 8
 """At each end of a timed decode, while streams join and leave."""
+LEAST_STEPS = 40
+"""That all streams must share. A fast server can all but end the first stream while the others arrive."""
+TRIES = 5
 
 
 @dataclass(frozen=True)
@@ -73,14 +76,15 @@ async def shared_prefix(requests: int, length: int, server: Server) -> str:
 async def decode(batch: int, context: int, server: Server, **sampling: float) -> str:
     """The mean step while all streams run. Their prompts are cached first, so that they start together."""
     prompts = [server.prompt(context) for _ in range(batch)]
-    for tokens in 2, DECODED_TOKENS:
-        answers = await asyncio.gather(*(server.ask(prompt, tokens, **sampling) for prompt in prompts))
-    start = max(answer.arrivals[EDGE_TOKENS] for answer in answers)
-    end = min(answer.arrivals[-EDGE_TOKENS] for answer in answers)
-    if end <= start:
-        raise SystemExit(f"The {batch} streams never ran together. Give the server more KV cache.")
-    tokens = sum(start < arrival <= end for answer in answers for arrival in answer.arrivals)
-    return f"{1e3 * (end - start) * batch / tokens:.2f} ms"
+    await asyncio.gather(*(server.ask(prompt, 2, **sampling) for prompt in prompts))
+    for _ in range(TRIES):
+        answers = await asyncio.gather(*(server.ask(p, DECODED_TOKENS, **sampling) for p in prompts))
+        start = max(answer.arrivals[EDGE_TOKENS] for answer in answers)
+        end = min(answer.arrivals[-EDGE_TOKENS] for answer in answers)
+        steps = sum(start < arrival <= end for answer in answers for arrival in answer.arrivals) / batch
+        if steps >= LEAST_STEPS:
+            return f"{1e3 * (end - start) / steps:.2f} ms"
+    raise SystemExit(f"The {batch} streams hardly ran together. Give the server more KV cache.")
 
 
 async def load(users: int, requests: int, prompt: int, answer: int, server: Server) -> str:
