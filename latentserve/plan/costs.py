@@ -26,7 +26,7 @@ class Fit:
 
 
 # From `python -m benchmarks.plan_estimates --fit`, which also checks it on other shapes.
-FIT = Fit(read=0.85, arithmetic=0.7, launch_seconds=2e-6, piece_seconds=60e-6)
+FIT = Fit(read=0.88, arithmetic=0.68, launch_seconds=2e-6, piece_seconds=60e-6)
 
 # The dense-prefill cell of benchmarks/kernels.py reaches this on an H100, and a little more on an H200.
 FLASH_EFFICIENCY = 0.9

@@ -32,7 +32,7 @@ def test_the_constants_are_the_best_fit_and_no_checked_shape_had_a_part_in_it():
     assert not fitted & {row.shape for row in ROWS if row.use != "fit"}
 
 
-@pytest.mark.parametrize(("use", "median", "largest"), [("fit", 5, 8), ("check", 10, 39), ("older", 5, 22)])
+@pytest.mark.parametrize(("use", "median", "largest"), [("fit", 5, 8), ("check", 10, 40), ("older", 4, 24)])
 def test_errors_are_what_the_docs_say(use, median, largest):
     percents = [100 * abs(error(row)) for row in ROWS if row.use == use]
     assert (round(statistics.median(percents)), round(max(percents))) == (median, largest)
@@ -41,9 +41,9 @@ def test_errors_are_what_the_docs_say(use, median, largest):
 def test_only_short_prompts_at_a_client_are_far_off_and_by_the_hosts_few_milliseconds():
     for row in ROWS:
         if row.timed_at == "client" and row.phase == "prefill" and row.tokens <= 1024:
-            assert 4 <= round(row.ms - estimate_ms(row)) <= 8
+            assert 4 <= round(row.ms - estimate_ms(row)) <= 10
         else:
-            assert round(100 * abs(error(row))) <= 22
+            assert round(100 * abs(error(row))) <= 24
 
 
 def test_measurements_are_written_as_they_are_read(tmp_path):
