@@ -5,7 +5,8 @@
 
 What follows `--` goes to `serve`. Prompts are random token ids, so none shares a page with another.
 
-`--host-cache TOKENS` needs `--kv-offloading-size`, and overfills the pool, so give `--num-pages` too.
+`--host-cache TOKENS` needs `--kv-offloading-size` and a `--max-num-seqs` of 9 or more. It overfills the pool,
+so give `--num-pages` too.
 """
 
 import argparse

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from latentserve.config.settings import WorkerSettings
-from latentserve.engine.kv_cache.offloading import Direction, HostCopy
+from latentserve.engine.kv_cache.offloading import COPY_PAGES, Direction, HostCopy
 from latentserve.engine.kv_cache.pool import Pool
 from latentserve.engine.limits import Limits
 from latentserve.engine.runner.copies import mark, upload
@@ -35,7 +35,7 @@ A step's own inputs and tokens queue behind such a burst, so it is short.
 """
 
 DEVICE_BYTES = 128 << 20
-"""Room on the device for each cache group's staging, and for a copy's row indices."""
+"""Room on the device for each cache group's staging and row indices."""
 
 SLAB_BYTES = 256 << 20
 """Pinned memory is allocated in pieces of this size, because torch rounds each up to a power of two."""
@@ -108,6 +108,8 @@ class _GroupMemory:
         self._first_rows = torch.from_numpy(np.concatenate(first_rows)).to(device)
         self._strides = torch.from_numpy(np.concatenate(strides)).to(device)
         page_bytes = sum(size for _, size in spans)
+        # These are kept, or torch would cache one of every size, in memory that steps count on.
+        self._copied_rows = self._first_rows.new_empty(COPY_PAGES, len(self._first_rows))
         staging = buffer.new_empty(max(1, STAGING_BYTES // page_bytes), page_bytes)
         self._staged_pages = staging.unbind()
         self._staging = staging.view(word).view(-1, self._rows.shape[1])
@@ -119,10 +121,10 @@ class _GroupMemory:
         """Queue it on the current stream, in few calls, as each takes turns with the engine for the GIL."""
         move = self._store if copy.direction is Direction.STORE else self._load
         pages = upload([[page] for page in copy.pages], self._device, np.int64)
-        rows = torch.addcmul(self._first_rows, pages, self._strides).flatten()
+        rows = torch.addcmul(self._first_rows, pages, self._strides, out=self._copied_rows[: len(pages)])
         host_pages = [self._host[page] for page in copy.host_pages]
         burst = len(self._staged_pages)
-        for index, burst_rows in enumerate(rows.split(burst * len(self._first_rows))):
+        for index, burst_rows in enumerate(rows.flatten().split(burst * len(self._first_rows))):
             move(burst_rows, host_pages[index * burst : (index + 1) * burst])
 
     def _store(self, rows: Tensor, host_pages: list[Tensor]) -> None:
