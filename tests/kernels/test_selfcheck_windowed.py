@@ -28,7 +28,7 @@ def check(target, device, dtype, heads, windowed):
         RowLayout(64, 64, E4M3), dtype, heads, (), writes=False, weights=("FP8",), windowed=windowed
     )
     choice = checked_target(target, torch.device(device), calls)
-    assert choice.target == target and len(choice.errors) == 22 + len(windowed.poolings)
+    assert choice.target == target and len(choice.errors) == 23 + len(windowed.poolings)
 
 
 def test_kernels_that_agree_pass(modules):  # noqa: F811
